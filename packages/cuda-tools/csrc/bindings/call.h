@@ -1,0 +1,41 @@
+// One native call: its device, back end, stream and scratch memory.
+#pragma once
+
+#include <vector>
+
+#include "bindings/tensor.h"
+
+namespace cuda_tools {
+
+// The back ends for CPU tensors that this build has and this processor runs, best first.
+std::vector<std::string> cpu_backends();
+
+class Call {
+ public:
+  // `options` is (the back end for CPU tensors, a thread count, a function that allocates bytes).
+  Call(nb::tuple options, Device device);
+  Call(const Call&) = delete;
+
+  // Raises unless the tensor is on the call's device.
+  Tensor tensor(nb::handle object, const char* name) const;
+
+  const Context& context() const { return context_; }
+
+  // Runs body(backend, context) without the interpreter lock.
+  template <class Body>
+  void run(Body&& body) const {
+    const nb::gil_scoped_release unlocked;
+    body(*backend_, context_);
+  }
+
+ private:
+  static void* allocate(void* call, int64_t bytes);
+
+  Device device_;
+  const Backend* backend_;
+  Context context_;
+  nb::object allocator_;
+  nb::list scratch_;
+};
+
+}  // namespace cuda_tools

@@ -1,0 +1,108 @@
+#include "bindings/formats.h"
+
+namespace cuda_tools {
+namespace {
+
+// A MicroAdamSettings.
+struct Settings {
+  RowFormat window;
+  int64_t quant_block_size;
+  double lr, beta1, beta2, eps, weight_decay, alpha;
+  uint64_t seed;
+  bool stochastic;
+
+  explicit Settings(nb::handle settings)
+      : window{nb::cast<int64_t>(settings.attr("m")), nb::cast<double>(settings.attr("k_init")),
+               nb::cast<int64_t>(settings.attr("topk_block_size"))},
+        quant_block_size(nb::cast<int64_t>(settings.attr("quant_block_size"))),
+        lr(nb::cast<double>(settings.attr("lr"))),
+        beta1(nb::cast<double>(settings.attr("betas")[0])),
+        beta2(nb::cast<double>(settings.attr("betas")[1])),
+        eps(nb::cast<double>(settings.attr("eps"))),
+        weight_decay(nb::cast<double>(settings.attr("weight_decay"))),
+        alpha(nb::cast<double>(settings.attr("alpha"))),
+        seed(nb::cast<uint64_t>(settings.attr("seed"))),
+        stochastic(nb::cast<bool>(settings.attr("stochastic_rounding"))) {}
+
+  MicroAdamRule rule(int64_t step, uint64_t stream, DType gradient) const {
+    const auto correction = [&](double beta) { return float((1 - beta) / (1 - std::pow(beta, step))); };
+    return {{correction(beta1), correction(beta2)},
+            {float(beta1), float(beta2)},
+            float(lr),
+            float(1 - lr * weight_decay),
+            float(eps),
+            float(alpha),
+            {alpha > 0 ? float(1 - alpha) : 1.0f, gradient == DType::bfloat16},
+            random_key(seed, stream, step),
+            stochastic};
+  }
+};
+
+// `item` is a MicroAdamItem.
+MicroAdamTensor describe(const Call& call, const Settings& settings, nb::tuple item) {
+  require(item.size() == 4, "an item is (weight, gradient, state, stream)");
+  const Tensor weight = call.tensor(item[0], "the weight");
+  const Tensor gradient = call.tensor(item[1], "the gradient");
+  if (!gradient.same_shape(weight)) {
+    require(false, "a gradient of shape ", gradient.shape(), " does not fit its weight of shape ",
+            weight.shape());
+  }
+  const nb::object state = item[2];
+  const auto part = [&](const char* name) { return call.tensor(state[name], name); };
+  const auto done = nb::cast<int64_t>(state["step"]);
+  require(done >= 0 && done < INT64_MAX, "the step count must not be negative, but is ", done);
+
+  MicroAdamTensor tensor{};
+  tensor.weight = weight.view(Access::write);
+  tensor.gradient = gradient.view(Access::read);
+  tensor.rule = settings.rule(done + 1, nb::cast<uint64_t>(item[3]), tensor.gradient.dtype);
+  const Tensor values = part("window_values");
+  tensor.window = settings.window.view(weight.length(), part("window_offsets"), values);
+  values.array<BFloat16>(values.length());
+  tensor.error = coded_view(part("error_codes"), part("error_lo"), part("error_hi"),
+                            settings.quant_block_size, tensor.window.tiling);
+  tensor.newest_row = static_cast<int32_t>(done % tensor.window.rows);
+  tensor.filled_rows = static_cast<int32_t>(lesser<int64_t>(done + 1, tensor.window.rows));
+  return tensor;
+}
+
+// `groups` holds (settings, items). Nothing is written until every argument has been checked.
+void micro_adam(nb::tuple options, nb::list groups, nb::handle non_finite, nb::handle statistics) {
+  const Tensor counter(non_finite, "non_finite");
+  const Call call(options, counter.device());
+  std::vector<MicroAdamTensor> tensors;
+  int64_t blocks = 0;
+  for (nb::handle group : groups) {
+    const Settings settings(group[0]);
+    const nb::object items = group[1];
+    for (nb::handle item : items) {
+      const MicroAdamTensor tensor = describe(call, settings, nb::cast<nb::tuple>(item));
+      if (tensor.window.tiling.count > 0) tensors.push_back(tensor);
+      blocks += tensor.window.tiling.count;
+    }
+  }
+  float* sums = statistics.is_none()
+                    ? nullptr
+                    : call.tensor(statistics, "statistics").array<float>(blocks * kStatistics);
+  const MicroAdamArguments args{tensors.data(), static_cast<int64_t>(tensors.size()),
+                                counter.array<int64_t>(1)};
+  if (tensors.empty()) return;
+  EncodingPlan plan;
+  for (MicroAdamTensor& tensor : tensors) {
+    plan.add(tensor.error, tensor.window.tiling);
+    tensor.statistics = sums;
+    if (sums) sums += tensor.window.tiling.count * kStatistics;
+  }
+  call.run([&](const Backend& backend, const Context& context) {
+    plan.run(context, [&](Pass pass) { backend.micro_adam(context, args, pass); });
+  });
+}
+
+}  // namespace
+
+void bind_micro_adam(nb::module_& module) {
+  module.def("micro_adam", micro_adam, nb::arg("options"), nb::arg("groups"), nb::arg("non_finite"),
+             nb::arg("statistics").none());
+}
+
+}  // namespace cuda_tools

@@ -1,0 +1,26 @@
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings/call.h"
+
+namespace cuda_tools {
+void bind_codec4(nb::module_& module);
+void bind_micro_adam(nb::module_& module);
+void bind_sparse_rows(nb::module_& module);
+}  // namespace cuda_tools
+
+NB_MODULE(_core, module) {
+  using namespace cuda_tools;
+  module.attr("COMPILER") = CT_COMPILER;
+#ifdef CT_CUDA_VERSION
+  module.attr("CUDA_VERSION") = CT_CUDA_VERSION;
+  module.attr("CUDA_ARCHITECTURES") = CT_CUDA_ARCHITECTURES;
+#else
+  module.attr("CUDA_VERSION") = "";
+  module.attr("CUDA_ARCHITECTURES") = "";
+#endif
+  module.def("cpu_backends", cpu_backends);
+  bind_codec4(module);
+  bind_micro_adam(module);
+  bind_sparse_rows(module);
+}

@@ -1,0 +1,104 @@
+// The operations that every back end implements, and what a call brings with it.
+#pragma once
+
+#include "common/micro_adam.h"
+
+namespace cuda_tools {
+
+// Where a call runs. Scratch memory comes from PyTorch and lives until the call returns, which on a
+// GPU means until the stream has passed it.
+struct Context {
+  int threads;
+  int device;
+  void* stream;
+  void* owner;
+  void* (*allocator)(void* owner, int64_t bytes);
+
+  CT_INLINE char* allocate(int64_t bytes) const {
+    return static_cast<char*>(allocator(owner, bytes));
+  }
+};
+
+struct TopKArguments {
+  DenseView source;
+  SparseRows rows;
+  int32_t row;
+};
+
+// The gathered values go to `rows.values`, which has the source's dtype.
+struct GatherArguments {
+  DenseView source;
+  SparseRows rows;
+};
+
+struct ScatterArguments {
+  DenseView target;
+  SparseRows rows;
+  const float* coefficients;
+};
+
+struct CodecArguments {
+  DenseView dense;
+  CodedVector coded;
+  Tiling tiling;
+};
+
+struct MicroAdamArguments {
+  const MicroAdamTensor* tensors;  // none is empty
+  int64_t count;
+  int64_t* non_finite;  // a counter on the tensors' device
+};
+
+#define CT_OPERATIONS(X)                                     \
+  X(block_topk, const Context&, const TopKArguments&)        \
+  X(gather_rows, const Context&, const GatherArguments&)     \
+  X(scatter_rows, const Context&, const ScatterArguments&)   \
+  X(encode4, const Context&, const CodecArguments&, Pass)    \
+  X(decode4, const Context&, const CodecArguments&)          \
+  X(micro_adam, const Context&, const MicroAdamArguments&, Pass)
+
+struct Backend {
+#define CT_MEMBER(name, ...) void (*name)(__VA_ARGS__);
+  CT_OPERATIONS(CT_MEMBER)
+#undef CT_MEMBER
+};
+
+// Kernel sources are compiled once per back end, with CT_BACKEND naming its namespace.
+#ifdef CT_BACKEND
+namespace CT_BACKEND {
+#define CT_DECLARATION(name, ...) void name(__VA_ARGS__);
+CT_OPERATIONS(CT_DECLARATION)
+#undef CT_DECLARATION
+}  // namespace CT_BACKEND
+#endif
+
+// Hands out consecutive, aligned parts of a worker's scratch memory, as offsets.
+class Partition {
+ public:
+  CT_INLINE int64_t take(int64_t bytes) {
+    const int64_t offset = size_;
+    size_ += round_up<int64_t>(bytes, 64);
+    return offset;
+  }
+  CT_INLINE int64_t size() const { return size_; }
+
+ private:
+  int64_t size_ = 0;
+};
+
+// The most that any of a call's tensors asks of a worker's scratch memory.
+struct MicroAdamNeeds {
+  int32_t block_length = 0;
+  int32_t kept = 0;
+  int32_t entries = 0;
+  bool error_tiles = false;
+
+  CT_INLINE void include(const MicroAdamTensor& tensor) {
+    block_length = greater(block_length, tensor.window.tiling.longest());
+    kept = greater(kept, tensor.window.kept);
+    entries = greater(entries, tensor.window.kept * tensor.filled_rows);
+    error_tiles |= tensor.needs_error_tiles();
+  }
+};
+
+}  // namespace cuda_tools

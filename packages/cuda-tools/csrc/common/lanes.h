@@ -1,0 +1,97 @@
+// Element arithmetic is written once, over a type F that is `float` on a GPU and a vector of floats
+// on a CPU. `Lanes<F>` holds the few operations that C++ operators do not cover.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+// Shared code is always inlined: an out-of-line copy built for AVX-512 could otherwise be the one
+// that the linker keeps for every CPU level.
+#ifdef __CUDACC__
+#define CT_INLINE __host__ __device__ __forceinline__
+#else
+#define CT_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace cuda_tools {
+
+template <class To, class From>
+CT_INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <class T>
+CT_INLINE constexpr T lesser(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+CT_INLINE constexpr T greater(T a, T b) {
+  return a > b ? a : b;
+}
+
+template <class T>
+CT_INLINE constexpr T divide_up(T a, T b) {
+  return (a + b - 1) / b;
+}
+
+template <class T>
+CT_INLINE constexpr T round_up(T a, T multiple) {
+  return divide_up(a, multiple) * multiple;
+}
+
+template <class F>
+struct Lanes;
+
+template <>
+struct Lanes<float> {
+  using Unsigned = uint32_t;
+  using Signed = int32_t;
+  static constexpr bool has_fma = true;
+
+  static CT_INLINE float fma(float a, float b, float c) { return fmaf(a, b, c); }
+  static CT_INLINE float sqrt(float x) { return sqrtf(x); }
+
+  // The bits of 2^23, from where on a float's low bits count in ones.
+  static constexpr uint32_t kNibbleBias = 0x4B000000u;
+
+  // floor(x) for 0 <= x < 16, plus kNibbleBias.
+  static CT_INLINE uint32_t floor_nibble(float x) {
+#ifdef __CUDA_ARCH__
+    return __float_as_uint(__fadd_rd(x, 0x1p23f));  // eight times the rate of a conversion
+#else
+    return static_cast<uint32_t>(x) | kNibbleBias;
+#endif
+  }
+
+  static CT_INLINE float from_nibble(uint32_t code) {
+    return bit_cast<float>((code & 15u) | kNibbleBias) - 0x1p23f;
+  }
+};
+
+template <class F>
+using Bits = typename Lanes<F>::Unsigned;
+
+template <class F>
+CT_INLINE Bits<F> bits_of(F x) {
+  return bit_cast<Bits<F>>(x);
+}
+
+// Subtracting zero broadcasts a scalar, keeps the sign of -0 and compiles to no arithmetic.
+template <class F>
+CT_INLINE F splat(float x) {
+  return x - F{};
+}
+
+// Orders like |x|, with NaN above infinity.
+template <class F>
+CT_INLINE typename Lanes<F>::Signed magnitude(F x) {
+  return bit_cast<typename Lanes<F>::Signed>(x) & 0x7FFFFFFF;
+}
+
+}  // namespace cuda_tools

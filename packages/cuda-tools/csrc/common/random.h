@@ -1,0 +1,28 @@
+// Counter-based random bits: a pure function of seed, stream, step and position.
+#pragma once
+
+#include "common/lanes.h"
+
+namespace cuda_tools {
+
+// SplitMix64's output function (Steele, Lea and Flood, 2014).
+CT_INLINE uint64_t mix64(uint64_t x) {
+  x += 0x9E3779B97F4A7C15u;
+  x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9u;
+  x = (x ^ x >> 27) * 0x94D049BB133111EBu;
+  return x ^ x >> 31;
+}
+
+CT_INLINE uint32_t random_key(uint64_t seed, uint64_t stream, uint64_t step) {
+  return static_cast<uint32_t>(mix64(mix64(mix64(seed) ^ stream) ^ step) >> 32);
+}
+
+// Sixteen bits for one position. The map from the key is a bijection, so each position's bits are
+// uniform and independent between steps; the short hash has only to tell neighbours apart.
+template <class U>
+CT_INLINE U random_bits16(uint32_t key, U position) {
+  const U x = position * 0x9E3779B1u + key;
+  return (x ^ x >> 15) * 0x2C1B3C6Du >> 16;
+}
+
+}  // namespace cuda_tools

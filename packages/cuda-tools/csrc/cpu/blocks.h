@@ -1,0 +1,101 @@
+// Sharing blocks among threads, and moving them between tensors and a thread's tiles.
+#pragma once
+
+#include <omp.h>
+
+#include "common/backend.h"
+#include "cpu/vectors.h"
+
+namespace cuda_tools::CT_BACKEND {
+
+// Tiles are padded to whole words of a candidate mask, and by one vector that may be read.
+constexpr int kTilePadding = 64;
+
+CT_INLINE int64_t tile_bytes(int length) { return 4 * round_up(length, kTilePadding) + 64; }
+
+// Calls body(first, last, scratch) for runs of blocks, each thread with its own scratch memory.
+// Runs are long so that prefetching pays, and handed out on demand because cores may be shared.
+template <class Body>
+void for_runs(const Context& context, int64_t blocks, int64_t scratch_bytes, Body&& body) {
+  const int threads = static_cast<int>(lesser<int64_t>(context.threads, divide_up<int64_t>(blocks, 4)));
+  const int64_t run = lesser<int64_t>(divide_up<int64_t>(blocks, 4 * threads), 128);
+  const int64_t stride = round_up<int64_t>(scratch_bytes, 4096) + 64;
+  char* const scratch = context.allocate(threads * stride);
+#pragma omp parallel for num_threads(threads) schedule(dynamic) if (threads > 1)
+  for (int64_t first = 0; first < blocks; first += run) {
+    body(first, lesser(first + run, blocks), scratch + omp_get_thread_num() * stride);
+  }
+}
+
+template <class Body>
+void for_blocks(const Context& context, const Tiling& tiling, int64_t scratch_bytes, Body&& body) {
+  for_runs(context, tiling.count, scratch_bytes, [&](int64_t first, int64_t last, char* scratch) {
+    for (int64_t index = first; index < last; ++index) body(tiling.block(index), scratch);
+  });
+}
+
+// Calls visit(i, element) for each element of a block of a tensor that is not contiguous.
+template <class T, class Visit>
+CT_INLINE void walk_strided(const DenseView& view, const Block& block, Visit visit) {
+  int64_t index[kMaxDims] = {}, rest = block.begin;
+  for (int dim = 0; dim < view.dims; ++dim) {
+    index[dim] = rest % view.sizes[dim];
+    rest /= view.sizes[dim];
+  }
+  T* const data = static_cast<T*>(view.data);
+  const int64_t stride = view.strides[0];
+  int64_t line = view.offset(block.begin - index[0]);
+  for (int i = 0, run = 0; i < block.length; i += run, index[0] = 0) {
+    run = static_cast<int>(lesser<int64_t>(view.sizes[0] - index[0], block.length - i));
+    for (int j = 0; j < run; ++j) visit(i + j, data[line + (index[0] + j) * stride]);
+    for (int dim = 1; dim < view.dims; ++dim) {
+      line += view.strides[dim];
+      if (++index[dim] < view.sizes[dim]) break;
+      line -= view.sizes[dim] * view.strides[dim];
+      index[dim] = 0;
+    }
+  }
+}
+
+// A block's elements in order: in place if the tensor is contiguous, else copied to `staging`.
+template <class T>
+CT_INLINE T* open_block(const DenseView& view, const Block& block, void* staging) {
+  if (view.contiguous()) return static_cast<T*>(view.data) + block.begin;
+  T* const copy = static_cast<T*>(staging);
+  walk_strided<T>(view, block, [copy](int i, const T& element) { copy[i] = element; });
+  return copy;
+}
+
+// Writes back what `open_block` copied.
+template <class T>
+CT_INLINE void close_block(const DenseView& view, const Block& block, const T* elements) {
+  if (view.contiguous()) return;
+  walk_strided<T>(view, block, [elements](int i, T& element) { element = elements[i]; });
+}
+
+template <class Transform>
+CT_INLINE void read_tile(const DenseView& view, const Block& block, float* tile, void* staging,
+                         Transform transform) {
+  with_dtype(view.dtype, [&](auto tag) {
+    const auto* source = open_block<decltype(tag)>(view, block, staging);
+    for_vectors(0, block.length,
+                [&](int i, auto count) { store(tile + i, transform(load(source + i, count))); });
+  });
+}
+
+inline void read_tile(const DenseView& view, const Block& block, float* tile, void* staging) {
+  read_tile(view, block, tile, staging, [](Floats x) { return x; });
+}
+
+inline void write_tile(const DenseView& view, const Block& block, const float* tile, void* staging) {
+  with_dtype(view.dtype, [&](auto tag) {
+    using T = decltype(tag);
+    T* const target = open_block<T>(view, block, staging);
+    for_vectors(0, block.length, [&](int i, auto count) {
+      store(target + i, round_to<T>(keep_nan(load(tile + i, count))), count);
+    });
+    close_block(view, block, target);
+  });
+}
+
+}  // namespace cuda_tools::CT_BACKEND

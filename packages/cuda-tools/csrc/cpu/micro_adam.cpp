@@ -1,0 +1,265 @@
+// MicroAdam's step. Each block goes through all stages while it is in L1.
+#include "cpu/codec4.h"
+#include "cpu/prefetch.h"
+#include "cpu/selection.h"
+
+namespace cuda_tools::CT_BACKEND {
+namespace {
+
+typedef float MomentPair __attribute__((vector_size(8)));
+
+// Where a thread's tiles and lists lie in its scratch memory.
+struct Layout {
+  int64_t error, levels, update, moments, positions, spare, bytes;
+
+  explicit Layout(const MicroAdamNeeds& needs) {
+    const int64_t tile = tile_bytes(needs.block_length), entries = needs.entries + 2 * kLanes;
+    Partition scratch;
+    error = scratch.take(tile);
+    levels = needs.error_tiles ? scratch.take(tile) : error;
+    update = needs.error_tiles ? scratch.take(tile) : error;
+    moments = scratch.take(entries * sizeof(MomentPair));
+    positions = scratch.take(entries * sizeof(int32_t));
+    spare = scratch.take(Selector::scratch_bytes(needs.block_length));
+    bytes = scratch.size();
+  }
+};
+
+template <bool kErrorTiles>
+class BlockStep {
+ public:
+  BlockStep(const MicroAdamTensor& tensor, Block block, Pass pass, const Layout& layout,
+            char* scratch)
+      : tensor_(tensor),
+        block_(block),
+        pass_(pass),
+        k_(tensor.window.kept_in(block)),
+        error_(reinterpret_cast<float*>(scratch + layout.error)),
+        levels_(reinterpret_cast<float*>(scratch + layout.levels)),
+        update_(reinterpret_cast<float*>(scratch + layout.update)),
+        moments_(reinterpret_cast<MomentPair*>(scratch + layout.moments) + kLanes),
+        positions_(reinterpret_cast<int32_t*>(scratch + layout.positions)),
+        spare_(scratch + layout.spare),
+        prefetch_(tensor.weight, tensor.gradient, tensor.window.tiling.block(block.index + 1),
+                  kTicksPerWord * divide_up(block.length, 64)) {}
+
+  // Returns how many gradient elements were not finite.
+  int64_t run() {
+    prefetch_next_state();
+    const bool surveyed = tensor_.error.straddles && pass_ != Pass::survey;
+    if (surveyed || tensor_.statistics) {
+      correct_gradient<true>();
+    } else {
+      correct_gradient<false>();
+    }
+    if (!surveyed) select();
+    remove_newest_row();
+    encode();
+    if (pass_ == Pass::survey) return 0;
+    rebuild_update();
+    move_weights();
+    return non_finite_;
+  }
+
+ private:
+  static constexpr int kTicksPerWord = 7;
+
+  void prefetch_next_state() const {
+    const SparseRows& window = tensor_.window;
+    if (block_.index + 1 == window.tiling.count) return;
+    const Block next = window.tiling.block(block_.index + 1);
+    const int64_t row_bytes = 2 * tensor_.filled_rows * window.kept_in(next);
+    Prefetcher::range(tensor_.error.codes + next.begin / 2, next.length / 2);
+    Prefetcher::range(window.offsets + window.start(next), row_bytes);
+    Prefetcher::range(static_cast<BFloat16*>(window.values) + window.start(next), row_bytes);
+  }
+
+  template <bool kCareful>
+  [[gnu::noinline]] CT_FLATTEN void correct_gradient() {
+    Prefetcher prefetch = prefetch_;
+    Floats squares{};
+    Words non_finite{};
+    with_dtype(tensor_.gradient.dtype, [&](auto tag) {
+      using G = decltype(tag);
+      const G* const gradient = open_block<G>(tensor_.gradient, block_, spare_);
+      float* const error = error_;
+      decode_block(tensor_.error, block_, pass_, prefetch, [&](int i, Floats level, auto count) {
+        const Floats g = load(gradient + i, count);
+        store(error + i, kCareful ? add_error_carefully<G>(g, level, squares, non_finite)
+                                  : add_error<G>(g, level));
+      });
+    });
+    if constexpr (kCareful) {
+      gradient_squares_ = squares;
+      non_finite_ = reduce(non_finite, kAdd);
+    }
+    prefetch_ = prefetch;
+  }
+
+  [[gnu::noinline]] CT_FLATTEN void select() {
+    Prefetcher prefetch = prefetch_;
+    Selector selector(error_, block_.length, k_, unused_bits(tensor_.gradient.dtype), spare_);
+    if (selector.survey(prefetch) > kLargestCodedBits) {
+      correct_gradient<true>();
+      selector.survey(prefetch);
+    }
+    const int32_t* chosen = selector.select(prefetch);
+    write_row<BFloat16>(tensor_.window, block_, tensor_.newest_row, error_, chosen);
+    prefetch_ = prefetch;
+  }
+
+  void remove_newest_row() const {
+    const uint16_t* row = tensor_.window.offsets + tensor_.window.start(block_, tensor_.newest_row);
+    for (int j = 0; j < k_; ++j) error_[row[j]] = 0.0f;
+  }
+
+  [[gnu::noinline]] CT_FLATTEN void encode() {
+    Prefetcher prefetch = prefetch_;
+    encode_block<kErrorTiles>(tensor_.error, block_, pass_, error_, prefetch, levels_,
+                              tensor_.rule.shrink);
+    prefetch_ = prefetch;
+  }
+
+  // Lists each entry's position and its terms of the two moments, newest row first.
+  CT_INLINE void list_entries() const {
+    const SparseRows& window = tensor_.window;
+    const uint16_t* const offsets = window.offsets + window.start(block_);
+    const BFloat16* const values = static_cast<BFloat16*>(window.values) + window.start(block_);
+    const int k = k_, entries = tensor_.filled_rows * k;
+    const Ints last = Ints{} + (block_.length - 1);
+    MomentWeights weights = tensor_.rule.newest;
+    for (int to = 0, row = tensor_.newest_row; to < entries; to += k) {
+      // Whole vectors may run into the next row, whose own turn overwrites the surplus.
+      const int from = row * k, length = lesser(round_up(k, kLanes), entries - from);
+      for_vectors(0, length, [&](int j, auto count) {
+        const Ints position = Ints(widen_shorts(load_raw<Shorts>(offsets + from + j, count)));
+        const Floats value = load(values + from + j, count);
+        const Floats first = value * weights.first, second = value * weights.second * value;
+        store_raw(positions_ + to + j, lesser(position, last));
+        store(reinterpret_cast<float*>(moments_ + to + j), interleave<0>(first, second));
+        store(reinterpret_cast<float*>(moments_ + to + j) + kLanes, interleave<1>(first, second));
+      });
+      weights.age(tensor_.rule.betas);
+      row = tensor_.row_before(row);
+    }
+  }
+
+  // Fills the update tile. Roots are taken only at the window's entries.
+  [[gnu::noinline]] CT_FLATTEN void rebuild_update() {
+    Prefetcher prefetch = prefetch_;
+    const MicroAdamRule rule = tensor_.rule;
+    const int entries = tensor_.filled_rows * k_;
+    float* const update = update_;
+    MomentPair* const moments = moments_;
+    const int32_t* const positions = positions_;
+    list_entries();
+    memset(update, 0, block_.length * sizeof(float));
+
+    // The tile first holds, for each position, 1 + the latest entry seen there. Each entry adds the
+    // sums of the one before it, so the last has the whole moments, and its update is written last.
+    moments[-1] = MomentPair{};
+#pragma GCC unroll 8
+    for (int entry = 0; entry < entries; ++entry) {
+      float& slot = update[positions[entry]];
+      moments[entry] += moments[bit_cast<int32_t>(slot) - 1];
+      slot = bit_cast<float>(entry + 1);
+      if (entry % 8 == 0) prefetch.tick();
+    }
+    for_vectors(0, entries, [&](int entry, auto count) {
+      const float* const pairs = reinterpret_cast<float*>(moments + entry);
+      const Floats a = load(pairs), b = load(pairs + kLanes);
+      float updates[kLanes];
+      store(updates, update_from_moments(even_lanes(a, b), odd_lanes(a, b), rule));
+      for (int lane = 0; lane < count; ++lane) update[positions[entry + lane]] = updates[lane];
+      prefetch.tick();
+    });
+    prefetch_ = prefetch;
+  }
+
+  [[gnu::noinline]] CT_FLATTEN void move_weights() {
+    Prefetcher prefetch = prefetch_;
+    const MicroAdamRule rule = tensor_.rule;
+    const float *const updates = update_, *const exact = error_, *const levels = levels_;
+    const bool tallied = tensor_.statistics;
+    const Words start = lane_numbers() + static_cast<uint32_t>(block_.begin);
+    Floats sums[kStatistics] = {};
+    with_weight_format(tensor_, [&](auto tag, auto stochastic) {
+      using W = decltype(tag);
+      W* const weights = open_block<W>(tensor_.weight, block_, spare_);
+      const auto move = [&](int i, auto count) {
+        Floats update = load(updates + i);
+        CodedError<Floats> error;
+        if constexpr (kErrorTiles) {
+          error = {load(exact + i), load(levels + i)};
+          update = error.added_to(update, rule);
+          if (tallied) error.tally(update, first_lanes(splat<Floats>(1), count, Floats{}), rule, sums);
+        }
+        store(weights + i,
+              next_weight<W, stochastic>(load(weights + i, count), update,
+                                         kErrorTiles ? &error : nullptr, start + i, rule),
+              count);
+      };
+      const int length = block_.length;
+      int first = 0;
+      for (; first + 64 <= length; first += 64) {
+#pragma GCC unroll 4
+        for (int i = 0; i < 64; i += kLanes) move(first + i, Whole{});
+        prefetch.tick();
+      }
+      for_vectors(first, length, move);
+      close_block(tensor_.weight, block_, weights);
+    });
+    if (kErrorTiles && tallied) {
+      sums[kGradientSquares] = gradient_squares_;
+      float* const statistics = tensor_.statistics + block_.index * kStatistics;
+      for (int which = 0; which < kStatistics; ++which) statistics[which] = reduce(sums[which], kAdd);
+    }
+  }
+
+  const MicroAdamTensor& tensor_;
+  const Block block_;
+  const Pass pass_;
+  const int k_;
+  float *const error_, *const levels_, *const update_;
+  MomentPair* const moments_;
+  int32_t* const positions_;
+  char* const spare_;
+  Prefetcher prefetch_;
+  Floats gradient_squares_{};
+  int64_t non_finite_ = 0;
+};
+
+int64_t step_block(const MicroAdamTensor& tensor, int64_t index, Pass pass, const Layout& layout,
+                   char* scratch) {
+  if (!tensor.error.takes_part(pass, index)) return 0;
+  const Block block = tensor.window.tiling.block(index);
+  if (pass == Pass::merge) {
+    tensor.error.merge_edges(tensor.window.tiling, block);
+    return 0;
+  }
+  return tensor.needs_error_tiles() ? BlockStep<true>(tensor, block, pass, layout, scratch).run()
+                                    : BlockStep<false>(tensor, block, pass, layout, scratch).run();
+}
+
+}  // namespace
+
+void micro_adam(const Context& context, const MicroAdamArguments& args, Pass pass) {
+  MicroAdamNeeds needs;
+  int64_t blocks = 0;
+  for (int64_t i = 0; i < args.count; ++i) {
+    needs.include(args.tensors[i]);
+    blocks += args.tensors[i].window.tiling.count;
+  }
+  const Layout layout(needs);
+  for_runs(context, blocks, layout.bytes, [&](int64_t first, int64_t last, char* scratch) {
+    const MicroAdamTensor* tensor = args.tensors;
+    int64_t non_finite = 0;
+    for (int64_t index = first, left = last - first; left > 0; ++index, --left) {
+      for (; index >= tensor->window.tiling.count; ++tensor) index -= tensor->window.tiling.count;
+      non_finite += step_block(*tensor, index, pass, layout, scratch);
+    }
+    if (non_finite) __atomic_fetch_add(args.non_finite, non_finite, __ATOMIC_RELAXED);
+  });
+}
+
+}  // namespace cuda_tools::CT_BACKEND

@@ -1,0 +1,198 @@
+// Vector types for the CPU level being compiled, and every intrinsic that the kernels use.
+#pragma once
+
+#include <utility>
+
+#include "common/floats.h"
+
+#if defined(__SSE2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+namespace cuda_tools::CT_BACKEND {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
+
+template <class Pick, size_t... lane>
+CT_INLINE Floats shuffle_lanes(Floats a, Floats b, Pick pick, std::index_sequence<lane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, pick(lane)...);
+#else
+  return __builtin_shuffle(a, b, Ints{pick(lane)...});
+#endif
+}
+
+// Lane i of the result is lane pick(i) of a and b laid end to end.
+template <class Pick>
+CT_INLINE Floats shuffle(Floats a, Floats b, Pick pick) {
+  return shuffle_lanes(a, b, pick, std::make_index_sequence<kLanes>{});
+}
+
+template <class Value, size_t... lane>
+CT_INLINE Words build_lanes(Value value, std::index_sequence<lane...>) {
+  return Words{static_cast<uint32_t>(value(lane))...};
+}
+
+template <class Value>
+CT_INLINE Words words_from(Value value) {
+  return build_lanes(value, std::make_index_sequence<kLanes>{});
+}
+
+CT_INLINE Words lane_numbers() {
+  return words_from([](int lane) { return lane; });
+}
+
+CT_INLINE Words widen_shorts(Shorts x) {
+#if defined(__AVX512F__)
+  return Words(_mm512_cvtepu16_epi32(__m256i(x)));
+#elif defined(__AVX2__)
+  return Words(_mm256_cvtepu16_epi32(__m128i(x)));
+#else
+  return __builtin_convertvector(x, Words);
+#endif
+}
+
+// For words below 2^16.
+CT_INLINE Shorts narrow_words(Words x) {
+#if defined(__AVX512F__)
+  return Shorts(_mm512_cvtepi32_epi16(__m512i(x)));
+#elif defined(__AVX2__)
+  return Shorts(
+      _mm_packus_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1)));
+#else
+  return __builtin_convertvector(x, Shorts);
+#endif
+}
+
+CT_INLINE Floats widen_float16(Shorts x);
+CT_INLINE Shorts narrow_float16(Floats x);
+
+// Bit i says whether lane i of a is greater than that of b.
+CT_INLINE uint32_t greater_mask(Ints a, Ints b) {
+#if defined(__AVX512F__)
+  return _mm512_cmpgt_epi32_mask(__m512i(a), __m512i(b));
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(__m256(a > b));
+#elif defined(__SSE2__)
+  return _mm_movemask_ps(__m128(a > b));
+#else
+  const Ints bits = (a > b) & Ints{1, 2, 4, 8};
+  return bits[0] | bits[1] | bits[2] | bits[3];
+#endif
+}
+
+// kLanes codes from kLanes / 2 bytes, high nibble first. Bits above a code are unspecified.
+CT_INLINE Words unpack_nibbles(const uint8_t* bytes) {
+  uint64_t packed = 0;
+  memcpy(&packed, bytes, kLanes / 2);
+  const Words shifts = words_from([](int lane) { return (lane % 8 ^ 1) * 4; });
+#if defined(__AVX512F__)
+  const __m512i halves = __m512i(words_from([](int lane) { return lane / 8; }));
+  return Words(_mm512_permutexvar_epi32(halves, _mm512_set1_epi64(packed))) >> shifts;
+#elif defined(__SSE2__) && !defined(__AVX2__)
+  // SSE2 has no shift by lane, but a 16-bit multiplication can move each nibble to the top.
+  const Words factors = (Words{} + 4096u) >> shifts;
+  return Words(_mm_mullo_epi16(_mm_set1_epi32(int(packed)), __m128i(factors))) >> 12;
+#else
+  return (Words{} + static_cast<uint32_t>(packed)) >> shifts;
+#endif
+}
+
+// The inverse, for codes below 16.
+CT_INLINE void pack_nibbles(Words codes, uint8_t* bytes) {
+  typedef uint64_t Pairs __attribute__((vector_size(4 * kLanes)));
+  const Pairs pairs = Pairs(codes) << 4 | Pairs(codes) >> 32;
+#if defined(__AVX512F__)
+  _mm_storel_epi64(reinterpret_cast<__m128i*>(bytes), _mm512_cvtepi64_epi8(__m512i(pairs)));
+#elif defined(__AVX2__)
+  const __m256i order = _mm256_setr_epi32(0x80800800, 0, 0, 0, 0x08008080, 0, 0, 0);
+  const __m256i picked = _mm256_shuffle_epi8(__m256i(pairs), order);
+  const int word = _mm_cvtsi128_si32(
+      _mm_or_si128(_mm256_castsi256_si128(picked), _mm256_extracti128_si256(picked, 1)));
+  memcpy(bytes, &word, 4);
+#else
+  for (int pair = 0; pair < kLanes / 2; ++pair) bytes[pair] = static_cast<uint8_t>(pairs[pair]);
+#endif
+}
+
+}  // namespace cuda_tools::CT_BACKEND
+
+template <>
+struct cuda_tools::Lanes<cuda_tools::CT_BACKEND::Floats> {
+  using Floats = CT_BACKEND::Floats;
+  using Unsigned = CT_BACKEND::Words;
+  using Signed = CT_BACKEND::Ints;
+
+#if defined(__AVX512F__)
+  static constexpr bool has_fma = true;
+  static CT_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+  static CT_INLINE Floats sqrt(Floats x) { return _mm512_sqrt_ps(x); }
+#elif defined(__AVX2__)
+  static constexpr bool has_fma = true;
+  static CT_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+  static CT_INLINE Floats sqrt(Floats x) { return _mm256_sqrt_ps(x); }
+#elif defined(__aarch64__)
+  static constexpr bool has_fma = true;
+  static CT_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+  static CT_INLINE Floats sqrt(Floats x) { return vsqrtq_f32(x); }
+#elif defined(__SSE2__)
+  static constexpr bool has_fma = false;
+  static CT_INLINE Floats sqrt(Floats x) { return _mm_sqrt_ps(x); }
+  static CT_INLINE Floats multiply_add_in_float64(Floats a, Floats b, Floats c) {
+    const auto low_half = [](__m128 x, __m128 y, __m128 z) {
+      return _mm_cvtpd_ps(_mm_cvtps_pd(x) * _mm_cvtps_pd(y) + _mm_cvtps_pd(z));
+    };
+    return _mm_movelh_ps(low_half(a, b, c),
+                         low_half(_mm_movehl_ps(a, a), _mm_movehl_ps(b, b), _mm_movehl_ps(c, c)));
+  }
+#else
+#error "cuda-tools supports x86-64 and 64-bit Arm processors"
+#endif
+
+  static CT_INLINE Unsigned floor_nibble(Floats x) {
+    return Unsigned(__builtin_convertvector(x, Signed));
+  }
+  static CT_INLINE Floats from_nibble(Unsigned code) {
+    return __builtin_convertvector(Signed(code & 15u), Floats);
+  }
+  static CT_INLINE Floats round_float16(Floats x) {
+    return CT_BACKEND::widen_float16(CT_BACKEND::narrow_float16(x));
+  }
+};
+
+namespace cuda_tools::CT_BACKEND {
+
+CT_INLINE Floats widen_float16(Shorts x) {
+#if defined(__AVX512F__)
+  return _mm512_cvtph_ps(__m256i(x));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(__m128i(x));
+#else
+  return float_from_float16_bits<Floats>(widen_shorts(x));
+#endif
+}
+
+CT_INLINE Shorts narrow_float16(Floats x) {
+#if defined(__AVX512F__)
+  return Shorts(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__AVX2__)
+  return Shorts(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#else
+  return narrow_words(float16_bits_from_float(x));
+#endif
+}
+
+}  // namespace cuda_tools::CT_BACKEND

@@ -1,0 +1,107 @@
+// Loads, stores, loops and reductions over whole and partial vectors.
+#pragma once
+
+#include "cpu/simd.h"
+
+// Inlines all that a function calls, lambdas too, so that vectors stay in registers.
+#define CT_FLATTEN __attribute__((flatten))
+
+namespace cuda_tools::CT_BACKEND {
+
+// A lane count is either this or an int below kLanes, so loop bodies are written once for both.
+using Whole = std::integral_constant<int, kLanes>;
+
+// Lanes past `count` are zero.
+template <class V, class T, class Count = Whole>
+CT_INLINE V load_raw(const T* source, Count count = {}) {
+  V x{};
+  memcpy(&x, source, count * sizeof(T));
+  return x;
+}
+
+template <class V, class T, class Count = Whole>
+CT_INLINE void store_raw(T* target, V x, Count count = {}) {
+  memcpy(target, &x, count * sizeof(T));
+}
+
+template <class T, class Count = Whole>
+CT_INLINE Floats load(const T* source, Count count = {}) {
+  if constexpr (is_bfloat16<T>) {
+    return Floats(widen_shorts(load_raw<Shorts>(source, count)) << 16);
+  } else if constexpr (is_float16<T>) {
+    return widen_float16(load_raw<Shorts>(source, count));
+  } else {
+    return load_raw<Floats>(source, count);
+  }
+}
+
+// For values that are already rounded to T.
+template <class T, class Count = Whole>
+CT_INLINE void store(T* target, Floats x, Count count = {}) {
+  if constexpr (is_bfloat16<T>) {
+    store_raw(target, narrow_words(Words(x) >> 16), count);
+  } else if constexpr (is_float16<T>) {
+    store_raw(target, narrow_float16(x), count);
+  } else {
+    store_raw(target, x, count);
+  }
+}
+
+// x in the first `count` lanes, and `other` in the rest.
+template <class Count>
+CT_INLINE Floats first_lanes(Floats x, Count count, Floats other) {
+  if constexpr (std::is_same_v<Count, Whole>) {
+    return x;
+  } else {
+    return Ints(lane_numbers()) < count ? x : other;
+  }
+}
+
+// Calls body(i, count) for each vector of [begin, end).
+template <class Body>
+CT_INLINE void for_vectors(int begin, int end, Body&& body) {
+  int i = begin;
+  for (; i + kLanes <= end; i += kLanes) body(i, Whole{});
+  if (__builtin_expect(i < end, 0)) body(i, end - i);
+}
+
+CT_INLINE Floats even_lanes(Floats a, Floats b) {
+  return shuffle(a, b, [](int lane) { return 2 * lane; });
+}
+CT_INLINE Floats odd_lanes(Floats a, Floats b) {
+  return shuffle(a, b, [](int lane) { return 2 * lane + 1; });
+}
+
+// Half `kHalf` of a0 b0 a1 b1 ...
+template <int kHalf>
+CT_INLINE Floats interleave(Floats a, Floats b) {
+  return shuffle(a, b, [](int lane) { return kHalf * kLanes / 2 + lane / 2 + lane % 2 * kLanes; });
+}
+
+// Lane j of the result reduces vectors[j]: three operations a vector, against eight one by one.
+template <int kCount = kLanes, class Combine>
+CT_INLINE Floats reduce_each(const Floats* vectors, Combine combine) {
+  if constexpr (kCount == 1) {
+    return *vectors;
+  } else {
+    const Floats a = reduce_each<kCount / 2>(vectors, combine);
+    const Floats b = reduce_each<kCount / 2>(vectors + kCount / 2, combine);
+    return combine(even_lanes(a, b), odd_lanes(a, b));
+  }
+}
+
+template <int kDistance = kLanes / 2, class V, class Combine>
+CT_INLINE auto reduce(V x, Combine combine) {
+  if constexpr (kDistance == 0) {
+    return x[0];
+  } else {
+    const V other = V(shuffle(Floats(x), Floats(x), [](int lane) { return lane ^ kDistance; }));
+    return reduce<kDistance / 2>(combine(x, other), combine);
+  }
+}
+
+constexpr auto kAdd = [](auto a, auto b) { return a + b; };
+constexpr auto kLesser = [](auto a, auto b) { return lesser(a, b); };
+constexpr auto kGreater = [](auto a, auto b) { return greater(a, b); };
+
+}  // namespace cuda_tools::CT_BACKEND

@@ -1,0 +1,288 @@
+// MicroAdam's step. One block of threads takes each selection block through all stages while it is
+// in shared memory.
+#include "cuda/codec4.cuh"
+#include "cuda/launch.cuh"
+#include "cuda/selection.cuh"
+
+namespace cuda_tools::CT_BACKEND {
+namespace {
+
+// Where the tiles and lists lie in a block's scratch memory. The error tile comes first.
+struct Layout {
+  int64_t levels, update, entries, spare, bytes;
+
+  static Layout of(const MicroAdamNeeds& needs) {
+    const int64_t tile = Tile::bytes(needs.block_length), entries = needs.entries;
+    Partition scratch;
+    Layout layout;
+    scratch.take(tile);
+    layout.levels = needs.error_tiles ? scratch.take(tile) : 0;
+    layout.update = needs.error_tiles ? scratch.take(tile) : 0;
+    layout.entries = scratch.take(entries * sizeof(uint32_t));
+    layout.spare = scratch.take(
+        greater<int64_t>(Selector::scratch_bytes(needs.kept), entries * sizeof(float2)));
+    layout.bytes = scratch.size();
+    return layout;
+  }
+};
+
+// Tensors travel as kernel parameters, which hold 32 KB, so a step copies nothing to the device.
+struct Batch {
+  static constexpr int kCapacity = 72;
+  int64_t ends[kCapacity];  // the number of blocks up to and including each tensor
+  Layout layout;
+  int64_t* non_finite;
+  int32_t count;
+  Pass pass;
+  MicroAdamTensor tensors[kCapacity];
+};
+
+template <bool kErrorTiles>
+class BlockStep {
+ public:
+  CT_DEVICE BlockStep(const Batch& batch, const MicroAdamTensor& tensor, Block block, char* scratch)
+      : batch_(batch),
+        tensor_(tensor),
+        block_(block),
+        coded_(tensor.error, block, batch.pass),
+        k_(tensor.window.kept_in(block)),
+        error_{reinterpret_cast<float*>(scratch)},
+        levels_{reinterpret_cast<float*>(scratch + batch.layout.levels)},
+        update_{reinterpret_cast<float*>(scratch + (kErrorTiles ? batch.layout.update : 0))},
+        entries_(reinterpret_cast<uint32_t*>(scratch + batch.layout.entries)),
+        spare_(scratch + batch.layout.spare) {}
+
+  CT_DEVICE void run() {
+    const bool surveying = batch_.pass == Pass::survey;
+    const Selector selector(error_, block_.length, k_, unused_bits(tensor_.gradient.dtype), spare_);
+    prefetch(tensor_.gradient, block_);
+    fetch_window();
+    selector.pad();
+    // One more turn, a careful one, if the first meets a non-finite or huge value.
+    for (bool careful = kErrorTiles && tensor_.statistics;; careful = true) {
+      careful ? correct_gradient<true>() : correct_gradient<false>();
+      __syncthreads();
+      if (selector.survey() <= kLargestCodedBits) break;
+    }
+    if (!surveying) prefetch(tensor_.weight, block_);
+    selector.select([&](int rank, int position) { move_to_window(rank, position); });
+    __syncthreads();
+    coded_.encode<kErrorTiles>(error_, levels_, tensor_.rule.shrink);
+    if (surveying) return;
+    __syncthreads();
+    rebuild_update();
+    __syncthreads();
+    move_weights();
+  }
+
+ private:
+  // An entry is its position, with its bfloat16 value in the high half.
+  static CT_DEVICE uint32_t entry_of(int position, BFloat16 value) {
+    return uint32_t{value.bits} << 16 | position;
+  }
+  static CT_DEVICE int position_of(uint32_t entry) { return entry & 0xFFFFu; }
+  static CT_DEVICE float value_of(uint32_t entry) { return bit_cast<float>(entry & kBFloat16Mask); }
+
+  CT_DEVICE int entry_count() const { return tensor_.filled_rows * k_; }
+
+  CT_DEVICE void fetch_window() const {
+    const SparseRows& window = tensor_.window;
+    const uint16_t* const offsets = window.offsets + window.start(block_);
+    const BFloat16* const values = static_cast<BFloat16*>(window.values) + window.start(block_);
+#pragma unroll 4
+    for (int entry = thread_index(); entry < entry_count(); entry += kThreads) {
+      entries_[entry] = entry_of(clamp_offset(offsets[entry], block_), values[entry]);
+    }
+  }
+
+  CT_DEVICE void move_to_window(int rank, int position) const {
+    const SparseRows& window = tensor_.window;
+    const int entry = tensor_.newest_row * k_ + rank;
+    const BFloat16 value = narrow<BFloat16>(error_[position]);
+    error_[position] = 0.0f;
+    entries_[entry] = entry_of(position, value);
+    window.offsets[window.start(block_) + entry] = static_cast<uint16_t>(position);
+    static_cast<BFloat16*>(window.values)[window.start(block_) + entry] = value;
+  }
+
+  template <bool kCareful>
+  CT_DEVICE void correct_gradient() {
+    uint32_t non_finite = 0;
+    with_dtype(tensor_.gradient.dtype, [&](auto tag) {
+      using G = decltype(tag);
+      const auto correct = [&](auto width) {
+        constexpr int kWidth = decltype(width)::value;
+        struct Inputs {
+          Stored<G, kWidth> gradient;
+          CodePack<kWidth> codes;
+        };
+        for_packs<kWidth, kCareful ? 1 : 8 / sizeof(G)>(
+            block_.length,
+            [&](int i) {
+              return Inputs{Stored<G, kWidth>::load(tensor_.gradient, block_.begin + i),
+                            coded_.template fetch<kWidth>(i)};
+            },
+            [&](int i, const Inputs& inputs) {
+              Pack<kWidth> pack = inputs.codes.levels();
+#pragma unroll
+              for (int j = 0; j < kWidth; ++j) {
+                float& x = pack.lane[j];
+                x = kCareful
+                        ? add_error_carefully<G>(inputs.gradient[j], x, gradient_squares_, non_finite)
+                        : add_error<G>(inputs.gradient[j], x);
+              }
+              error_.store(i, pack);
+            });
+      };
+      const bool packs = coded_.has_whole_runs() && allows_packs(tensor_.gradient, block_);
+      packs ? correct(Width<8>{}) : correct(Width<1>{});
+    });
+    if (non_finite && batch_.pass != Pass::survey) {
+      atomicAdd(reinterpret_cast<unsigned long long*>(batch_.non_finite),
+                static_cast<unsigned long long>(non_finite));
+    }
+  }
+
+  // Fills the update tile. Roots are taken only at the window's entries.
+  CT_DEVICE void rebuild_update() const {
+    float2* const moments = reinterpret_cast<float2*>(spare_);
+    const auto owner = [&](uint32_t entry) {
+      return reinterpret_cast<int*>(&update_[position_of(entry)]);
+    };
+    // Of the entries at one position, any one comes to own its moments. The tile records which.
+    for (int entry = thread_index(); entry < entry_count(); entry += kThreads) {
+      atomicExch(owner(entries_[entry]), entry);
+      moments[entry] = make_float2(0, 0);
+    }
+    // Positions within a row are distinct, so a barrier between rows fixes the order of the sums.
+    MomentWeights weights = tensor_.rule.newest;
+    for (int age = 0, row = tensor_.newest_row; age < tensor_.filled_rows; ++age) {
+      __syncthreads();
+      for (int j = thread_index(); j < k_; j += kThreads) {
+        const uint32_t entry = entries_[row * k_ + j];
+        const float value = value_of(entry);
+        float2& sums = moments[*owner(entry)];
+        sums = make_float2(sums.x + value * weights.first, sums.y + value * weights.second * value);
+      }
+      weights.age(tensor_.rule.betas);
+      row = tensor_.row_before(row);
+    }
+    __syncthreads();
+    update_.clear(block_.length);
+    __syncthreads();
+    for (int entry = thread_index(); entry < entry_count(); entry += kThreads) {
+      const float2 sums = moments[entry];
+      if (sums.x == 0.0f) continue;  // as for every entry that owns nothing
+      update_[position_of(entries_[entry])] = update_from_moments(sums.x, sums.y, tensor_.rule);
+    }
+  }
+
+  CT_DEVICE void move_weights() const {
+    const MicroAdamRule& rule = tensor_.rule;
+    const bool tallied = kErrorTiles && tensor_.statistics;
+    float sums[kStatistics] = {gradient_squares_};
+    with_weight_format(tensor_, [&](auto tag, auto stochastic) {
+      using W = decltype(tag);
+      with_pack_width<W>(tensor_.weight, block_, [&](auto width) {
+        constexpr int kWidth = decltype(width)::value;
+        using Weights = Stored<W, kWidth>;
+        for_packs<kWidth, kErrorTiles ? 2 : 4>(
+            block_.length, [&](int i) { return Weights::load(tensor_.weight, block_.begin + i); },
+            [&](int i, const Weights& weights) {
+              Pack<kWidth> pack = update_.load<kWidth>(i), exact, levels;
+              if constexpr (kErrorTiles) {
+                exact = error_.load<kWidth>(i), levels = levels_.load<kWidth>(i);
+              }
+#pragma unroll
+              for (int j = 0; j < kWidth; ++j) {
+                float update = pack.lane[j];
+                CodedError<float> error;
+                if constexpr (kErrorTiles) {
+                  error = {exact.lane[j], levels.lane[j]};
+                  update = error.added_to(update, rule);
+                  if (tallied) error.tally(update, 1.0f, rule, sums);
+                }
+                pack.lane[j] = next_weight<W, decltype(stochastic)::value>(
+                    weights[j], update, kErrorTiles ? &error : nullptr,
+                    static_cast<uint32_t>(block_.begin) + i + j, rule);
+              }
+              Weights::store(tensor_.weight, block_.begin + i, pack);
+            });
+      });
+    });
+    if (tallied) report(sums);
+  }
+
+  CT_DEVICE void report(const float (&sums)[kStatistics]) const {
+#pragma unroll
+    for (int which = 0; which < kStatistics; ++which) {
+      const float total = reinterpret_cast<Collectives*>(spare_)->sum(sums[which]);
+      if (thread_index() == 0) tensor_.statistics[block_.index * kStatistics + which] = total;
+      __syncthreads();
+    }
+  }
+
+  const Batch& batch_;
+  const MicroAdamTensor& tensor_;
+  const Block block_;
+  const CodedBlock coded_;
+  const int k_;
+  const Tile error_, levels_, update_;
+  uint32_t* const entries_;
+  char* const spare_;  // the selector's, then the moments, then the statistics' reduction
+  float gradient_squares_ = 0.0f;
+};
+
+// The first tensor that ends after `block`.
+CT_DEVICE int tensor_of(const Batch& batch, int64_t block) {
+  int low = 0;
+  for (int high = batch.count - 1; low < high;) {
+    const int middle = (low + high) >> 1;
+    batch.ends[middle] > block ? high = middle : low = middle + 1;
+  }
+  return low;
+}
+
+// The plain kernel serves steps without error tiles whose scratch fits in shared memory.
+template <bool kPlain>
+__global__ void __launch_bounds__(kThreads, kPlain ? kResidentBlocks : 3)
+    micro_adam_kernel(const __grid_constant__ Batch batch, Scratch scratch) {
+  for (int64_t index = blockIdx.x; index < batch.ends[batch.count - 1]; index += gridDim.x) {
+    const int which = tensor_of(batch, index);
+    const MicroAdamTensor& tensor = batch.tensors[which];
+    const Tiling& tiling = tensor.window.tiling;
+    const Block block = tiling.block(index - batch.ends[which] + tiling.count);
+    if (!tensor.error.takes_part(batch.pass, block.index)) continue;
+    if (batch.pass != Pass::merge) {
+      BlockStep<!kPlain>(batch, tensor, block, scratch.get<kPlain>()).run();
+    } else if (thread_index() == 0) {
+      tensor.error.merge_edges(tiling, block);
+    }
+    __syncthreads();
+  }
+}
+
+}  // namespace
+
+void micro_adam(const Context& context, const MicroAdamArguments& args, Pass pass) {
+  const Launcher launcher(context, "micro_adam");
+  Batch batch;
+  batch.non_finite = args.non_finite;
+  batch.pass = pass;
+  for (int64_t first = 0; first < args.count; first += Batch::kCapacity) {
+    batch.count = static_cast<int32_t>(lesser<int64_t>(args.count - first, Batch::kCapacity));
+    MicroAdamNeeds needs;
+    int64_t blocks = 0;
+    for (int i = 0; i < batch.count; ++i) {
+      const MicroAdamTensor& tensor = batch.tensors[i] = args.tensors[first + i];
+      needs.include(tensor);
+      batch.ends[i] = blocks += tensor.window.tiling.count;
+    }
+    needs.error_tiles |= !launcher.fits_shared_memory(Layout::of(needs).bytes);
+    batch.layout = Layout::of(needs);
+    launcher.run(needs.error_tiles ? micro_adam_kernel<false> : micro_adam_kernel<true>, batch,
+                 blocks, batch.layout.bytes);
+  }
+}
+
+}  // namespace cuda_tools::CT_BACKEND

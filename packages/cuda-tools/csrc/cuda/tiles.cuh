@@ -1,0 +1,212 @@
+// Moving a block between a tensor and a tile in shared memory, 16 bytes at a time where possible.
+#pragma once
+
+#include "common/views.h"
+#include "cuda/collectives.cuh"
+
+namespace cuda_tools::CT_BACKEND {
+
+template <int kWidth>
+using Width = std::integral_constant<int, kWidth>;
+
+template <int kWidth>
+struct Pack {
+  float lane[kWidth];
+};
+
+// A block's elements as float32. Four floats of padding after every 32 keep 16-byte accesses free
+// of bank conflicts, whether a thread takes 4, 8 or 32 consecutive elements.
+struct Tile {
+  float* data;
+
+  static CT_INLINE int64_t bytes(int length) { return divide_up(length, 32) * 36 * 4; }
+
+  CT_DEVICE float& operator[](int i) const { return data[i + (i >> 5 << 2)]; }
+
+  template <int kWidth>
+  CT_DEVICE Pack<kWidth> load(int i) const {
+    Pack<kWidth> pack;
+    const float* const source = &(*this)[i];
+    if constexpr (kWidth == 1) {
+      pack.lane[0] = *source;
+    } else {
+#pragma unroll
+      for (int j = 0; j < kWidth; j += 4) {
+        const float4 quad = *reinterpret_cast<const float4*>(source + j);
+        pack.lane[j] = quad.x, pack.lane[j + 1] = quad.y;
+        pack.lane[j + 2] = quad.z, pack.lane[j + 3] = quad.w;
+      }
+    }
+    return pack;
+  }
+
+  template <int kWidth>
+  CT_DEVICE void store(int i, const Pack<kWidth>& pack) const {
+    float* const target = &(*this)[i];
+    if constexpr (kWidth == 1) {
+      *target = pack.lane[0];
+    } else {
+#pragma unroll
+      for (int j = 0; j < kWidth; j += 4) {
+        *reinterpret_cast<float4*>(target + j) =
+            make_float4(pack.lane[j], pack.lane[j + 1], pack.lane[j + 2], pack.lane[j + 3]);
+      }
+    }
+  }
+
+  CT_DEVICE void clear(int length) const {
+    const int quads = static_cast<int>(bytes(length) / 16);
+    for (int quad = thread_index(); quad < quads; quad += kThreads) {
+      reinterpret_cast<float4*>(data)[quad] = make_float4(0, 0, 0, 0);
+    }
+  }
+};
+
+// Consecutive elements as they lie in memory. Converting them only when they are used lets several
+// loads be in flight at once.
+template <class T, int kWidth>
+struct Stored {
+  static constexpr int kWords = kWidth * sizeof(T) / 4;
+  alignas(16) uint32_t words[kWords];
+
+  static CT_DEVICE Stored load(const DenseView& view, int64_t position) {
+    Stored stored;
+    const auto* source = reinterpret_cast<const uint4*>(static_cast<const T*>(view.data) + position);
+#pragma unroll
+    for (int j = 0; j < kWords; j += 4) {
+      const uint4 quad = source[j / 4];
+      stored.words[j] = quad.x, stored.words[j + 1] = quad.y;
+      stored.words[j + 2] = quad.z, stored.words[j + 3] = quad.w;
+    }
+    return stored;
+  }
+
+  CT_DEVICE float operator[](int j) const {
+    if constexpr (is_bfloat16<T>) {
+      return bit_cast<float>(j % 2 ? words[j / 2] & kBFloat16Mask : words[j / 2] << 16);
+    } else if constexpr (is_float16<T>) {
+      return widen(T{static_cast<uint16_t>(words[j / 2] >> j % 2 * 16)});
+    } else {
+      return bit_cast<float>(words[j]);
+    }
+  }
+
+  // For values that are already rounded to T.
+  static CT_DEVICE void store(const DenseView& view, int64_t position, const Pack<kWidth>& pack) {
+    const auto word = [&](int j) -> uint32_t {
+      if constexpr (is_bfloat16<T>) {
+        return __byte_perm(bits_of(pack.lane[2 * j]), bits_of(pack.lane[2 * j + 1]), 0x7632);
+      } else if constexpr (is_float16<T>) {
+        return narrow<T>(pack.lane[2 * j]).bits | uint32_t{narrow<T>(pack.lane[2 * j + 1]).bits} << 16;
+      } else {
+        return bits_of(pack.lane[j]);
+      }
+    };
+    auto* target = reinterpret_cast<uint4*>(static_cast<T*>(view.data) + position);
+#pragma unroll
+    for (int j = 0; j < kWords; j += 4) {
+      target[j / 4] = make_uint4(word(j), word(j + 1), word(j + 2), word(j + 3));
+    }
+  }
+};
+
+// One element, of a tensor with any strides and alignment.
+template <class T>
+struct Stored<T, 1> {
+  T element;
+
+  static CT_DEVICE Stored load(const DenseView& view, int64_t position) {
+    return {view.at<T>(position)};
+  }
+  CT_DEVICE float operator[](int) const { return widen(element); }
+  static CT_DEVICE void store(const DenseView& view, int64_t position, const Pack<1>& pack) {
+    view.at<T>(position) = narrow<T>(pack.lane[0]);
+  }
+};
+
+CT_DEVICE uintptr_t address_of(const DenseView& view, const Block& block) {
+  return reinterpret_cast<uintptr_t>(view.data) + block.begin * bytes_of(view.dtype);
+}
+
+CT_DEVICE bool allows_packs(const DenseView& view, const Block& block) {
+  return view.contiguous() && block.length % 8 == 0 && address_of(view, block) % 16 == 0;
+}
+
+// Calls `body` with the widest pack that the block allows: 16 bytes of T, or one element.
+template <class T, class Body>
+CT_DEVICE void with_pack_width(const DenseView& view, const Block& block, Body&& body) {
+  if (allows_packs(view, block)) {
+    body(Width<16 / sizeof(T)>{});
+  } else {
+    body(Width<1>{});
+  }
+}
+
+// Calls use(i, fetch(i)) for each pack of a block, with kInFlight fetches before the first use.
+template <int kWidth, int kInFlight, class Fetch, class Use>
+CT_DEVICE void for_packs(int length, Fetch&& fetch, Use&& use) {
+  constexpr int kStride = kThreads * kWidth, kTurn = kWidth == 1 ? 1 : kInFlight;
+  int i = thread_index() * kWidth;
+#pragma unroll 1
+  for (; i + (kTurn - 1) * kStride < length; i += kTurn * kStride) {
+    decltype(fetch(0)) fetched[kTurn];
+#pragma unroll
+    for (int turn = 0; turn < kTurn; ++turn) fetched[turn] = fetch(i + turn * kStride);
+#pragma unroll
+    for (int turn = 0; turn < kTurn; ++turn) use(i + turn * kStride, fetched[turn]);
+  }
+  if constexpr (kTurn > 1) {
+#pragma unroll 1
+    for (; i < length; i += kStride) use(i, fetch(i));
+  }
+}
+
+// Starts a block on its way into L2.
+CT_DEVICE void prefetch([[maybe_unused]] const DenseView& view, [[maybe_unused]] const Block& block) {
+#ifdef __CUDA_ARCH__
+  if (!view.contiguous()) return;
+  const int bytes = block.length * bytes_of(view.dtype);
+  for (int i = thread_index() * 128; i < bytes; i += kThreads * 128) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address_of(view, block) + i));
+  }
+#endif
+}
+
+template <class Transform>
+CT_DEVICE void read_tile(const DenseView& view, const Block& block, Tile tile, Transform transform) {
+  with_dtype(view.dtype, [&](auto tag) {
+    with_pack_width<decltype(tag)>(view, block, [&](auto width) {
+      constexpr int kWidth = decltype(width)::value;
+      using Elements = Stored<decltype(tag), kWidth>;
+      for_packs<kWidth, 4>(
+          block.length, [&](int i) { return Elements::load(view, block.begin + i); },
+          [&](int i, const Elements& elements) {
+            Pack<kWidth> pack;
+#pragma unroll
+            for (int j = 0; j < kWidth; ++j) pack.lane[j] = transform(elements[j]);
+            tile.store(i, pack);
+          });
+    });
+  });
+}
+
+CT_DEVICE void read_tile(const DenseView& view, const Block& block, Tile tile) {
+  read_tile(view, block, tile, [](float x) { return x; });
+}
+
+CT_DEVICE void write_tile(const DenseView& view, const Block& block, Tile tile) {
+  with_dtype(view.dtype, [&](auto tag) {
+    using T = decltype(tag);
+    with_pack_width<T>(view, block, [&](auto width) {
+      constexpr int kWidth = decltype(width)::value;
+      for (int i = thread_index() * kWidth; i < block.length; i += kThreads * kWidth) {
+        Pack<kWidth> pack = tile.load<kWidth>(i);
+#pragma unroll
+        for (float& x : pack.lane) x = round_to<T>(keep_nan(x));
+        Stored<T, kWidth>::store(view, block.begin + i, pack);
+      }
+    });
+  });
+}
+
+}  // namespace cuda_tools::CT_BACKEND

@@ -1,0 +1,15 @@
+from collections.abc import Callable
+
+COMPILER: str
+CUDA_VERSION: str
+CUDA_ARCHITECTURES: str
+
+def cpu_backends() -> list[str]: ...
+
+# Each kernel takes the call's options, then the arguments of its reference.
+block_topk: Callable[..., None]
+gather_rows: Callable[..., None]
+scatter_rows: Callable[..., None]
+encode4: Callable[..., None]
+decode4: Callable[..., None]
+micro_adam: Callable[..., None]

@@ -1,0 +1,72 @@
+"""Argument checks whose errors give the value and what would be accepted."""
+
+import math
+import numbers
+from typing import Any
+
+import torch
+
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+MAX_BLOCK_SIZE = 1 << 16
+
+
+def integer(name: str, value: Any, least: int, most: int) -> int:
+    """Return `value` as an int, or raise unless it is an integer from `least` to `most`."""
+    whole = type(value) is int or isinstance(value, numbers.Integral) and value is not True
+    if not whole or not least <= value <= most:
+        raise ValueError(f"{name} must be an integer from {least} to {most}, not {value!r}")
+    return int(value)
+
+
+def real(name: str, value: Any, least: float = 0, below: float = math.inf) -> float:
+    """Return a number or one-element tensor as a float, or raise unless it is in the range."""
+    if type(value) is not float and isinstance(value, torch.Tensor) and value.numel() == 1:
+        value = value.item()
+    if not isinstance(value, float | numbers.Real) or not least <= float(value) < below:
+        limit = "finite" if below == math.inf else f"less than {below}"
+        raise ValueError(f"{name} must be a number, at least {least} and {limit}, not {value!r}")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
+def betas(value: Any) -> tuple[float, float]:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise ValueError(f"betas must be a pair such as (0.9, 0.999), not {value!r}")
+    return real("betas[0]", value[0], below=1), real("betas[1]", value[1], below=1)
+
+
+def density(name: str, value: Any) -> float:
+    if not isinstance(value, float | numbers.Real) or not 0 < float(value) <= 1:
+        raise ValueError(f"{name} must be a fraction in (0, 1], such as 0.01, not {value!r}")
+    return float(value)
+
+
+def even_block_size(name: str, value: Any) -> int:
+    size = integer(name, value, 2, 1 << 60)
+    if size % 2:
+        raise ValueError(f"{name} must be even, as two codes share a byte; use {size + 1}, not {size}")
+    return size
+
+
+def float_tensor(name: str, value: Any) -> None:
+    """Raise unless `value` is a dense tensor of a dtype that the kernels take."""
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    if value.dtype not in FLOAT_DTYPES:
+        raise TypeError(f"{name} must be float32, bfloat16 or float16, not {value.dtype}")
+    if value.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, not {value.layout}")
+
+
+def plain_tensor(name: str, value: Any) -> None:
+    """As `float_tensor`, and raise unless the tensor's memory holds its values as they are."""
+    float_tensor(name, value)
+    if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise TypeError(f"{name} is a {type(value).__name__}; pass the plain tensor inside it")
+    if value.is_neg():
+        raise ValueError(f"{name} is a lazily negated view; pass {name}.resolve_neg()")

@@ -1,0 +1,110 @@
+"""The compressed formats: block-sparse rows and 4-bit codes."""
+
+import dataclasses
+import math
+
+import torch
+
+from cuda_tools import checks
+
+
+def entries_per_row(length: int, density: float, block_size: int) -> int:
+    """Return how many of `length` elements are kept: ceil(n * density) in each block of n."""
+    whole, rest = divmod(length, block_size)
+    return whole * math.ceil(block_size * density) + math.ceil(rest * density)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class BlockSparseRows:
+    """`count` sparse vectors of `length` elements, each with ceil(n * density) per block of n.
+
+    `offsets` (uint16, within the block) and `values` are flat and ordered by block, then row, then
+    ascending offset. A row that has not been written is all zeros in both.
+    """
+
+    offsets: torch.Tensor
+    values: torch.Tensor
+    length: int
+    count: int
+    density: float
+    block_size: int
+
+    @classmethod
+    def zeros(
+        cls,
+        length: int,
+        count: int,
+        density: float,
+        block_size: int = 4096,
+        *,
+        dtype: torch.dtype = torch.float32,
+        device: torch.device | str | None = None,
+    ) -> "BlockSparseRows":
+        """Return rows that have not been written."""
+        length = checks.integer("length", length, 0, 1 << 62)
+        count = checks.integer("count", count, 1, 1 << 30)
+        density = checks.density("density", density)
+        block_size = checks.integer("block_size", block_size, 1, checks.MAX_BLOCK_SIZE)
+        entries = count * entries_per_row(length, density, block_size)
+        offsets = torch.zeros(entries, dtype=torch.uint16, device=device)
+        return cls(offsets, torch.zeros_like(offsets, dtype=dtype), length, count, density, block_size)
+
+    def by_block(self, entries: torch.Tensor) -> list[tuple[int, int, torch.Tensor]]:
+        """View `offsets` or `values` as [block, row, entry]: the whole blocks, then a short one.
+
+        Each view comes with its first element's position and the length of its blocks.
+        """
+        whole, rest = divmod(self.length, self.block_size)
+        expected = self.count * entries_per_row(self.length, self.density, self.block_size)
+        if entries.shape != (expected,):
+            raise ValueError(f"the rows must have {expected} entries, not {list(entries.shape)}")
+        cut = expected - self.count * math.ceil(rest * self.density)
+        views = []
+        if whole:
+            views.append((0, self.block_size, entries[:cut].view(whole, self.count, -1)))
+        if rest:
+            views.append((self.length - rest, rest, entries[cut:].view(1, self.count, -1)))
+        return views
+
+    def positions(self) -> torch.Tensor:
+        """Return the entries' flat positions as an int64 [row, entry] matrix."""
+        flat = self.offsets.long()
+        for begin, size, offsets in self.by_block(flat):
+            offsets += begin + size * torch.arange(len(offsets), device=flat.device)[:, None, None]
+        return self._by_row(flat)
+
+    def row_values(self) -> torch.Tensor:
+        """Return the values as a [row, entry] matrix that matches `positions()`."""
+        return self._by_row(self.values)
+
+    def _by_row(self, entries: torch.Tensor) -> torch.Tensor:
+        parts = [view.transpose(0, 1).flatten(1) for _, _, view in self.by_block(entries)]
+        return torch.cat([entries.new_empty(self.count, 0), *parts], dim=1)
+
+    def validate(self) -> None:
+        """Raise unless the offsets ascend and lie within their blocks. This waits for the device."""
+        views = zip(self.by_block(self.offsets.int()), self.by_block(self.values), strict=True)
+        for (_, size, offsets), (_, _, values) in views:
+            if (largest := int(offsets.max())) >= size:
+                raise IndexError(f"offset {largest} is out of range for a block of {size} elements")
+            disordered = (offsets[..., 1:] <= offsets[..., :-1]).any(-1)
+            if offsets[disordered].any() or values[disordered].any():
+                raise IndexError("the offsets of a row must be distinct and ascend in each block")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Coded4:
+    """A tensor as one of sixteen levels per element, between bfloat16 bounds for each block.
+
+    Element 2i, in row-major order, is the high nibble of byte i of `codes`.
+    """
+
+    codes: torch.Tensor
+    lo: torch.Tensor
+    hi: torch.Tensor
+    shape: torch.Size
+    block_size: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + self.lo.nbytes + self.hi.nbytes

@@ -1,0 +1,1 @@
+"""What all optimizers share: checkpoints, shards and the report of non-finite gradients."""

@@ -1,0 +1,115 @@
+"""DTensor parameters, as FSDP2 and tensor parallelism make them. State follows the local shard."""
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+
+_HEADER_BYTES = 8
+
+
+def is_distributed(tensor: Any) -> bool:
+    # Asking isinstance would import torch.distributed.tensor, which single processes do not need.
+    return hasattr(tensor, "device_mesh")
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """Return the part of a tensor that this rank holds."""
+    part: torch.Tensor = tensor.to_local() if is_distributed(tensor) else tensor
+    return part
+
+
+def local_gradient(parameter: Any) -> torch.Tensor:
+    """Return the part of a DTensor's gradient that matches its local shard."""
+    gradient = parameter.grad
+    if gradient.placements != parameter.placements:  # tensor parallelism leaves partial sums
+        gradient = gradient.redistribute(placements=parameter.placements)
+    part = local(gradient)
+    return part.wait() if hasattr(part, "wait") else part
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """One mesh dimension along which a parameter is cut."""
+
+    mesh_dim: int
+    tensor_dim: int
+    count: int
+    index: int
+
+
+def splits(parameter: Any) -> list[Split]:
+    if not is_distributed(parameter):
+        return []
+    mesh = parameter.device_mesh
+    if any(placement.is_partial() for placement in parameter.placements):
+        raise ValueError("a parameter with a Partial placement cannot be optimized; redistribute it")
+    coordinate = mesh.get_coordinate() or [0] * mesh.ndim
+    return [
+        Split(mesh_dim, placement.dim, mesh.size(mesh_dim), coordinate[mesh_dim])
+        for mesh_dim, placement in enumerate(parameter.placements)
+        if not placement.is_replicate() and mesh.size(mesh_dim) > 1
+    ]
+
+
+def shard_index(parameter: torch.Tensor) -> int:
+    """Number the distinct shards of a parameter. Replicas of a shard get the same number."""
+    index = 0
+    for split in splits(parameter):
+        index = index * split.count + split.index
+    return index
+
+
+def largest_shard(parameter: torch.Tensor) -> int:
+    """Return the number of elements of the largest shard on any rank."""
+    shape = list(parameter.shape)
+    for split in splits(parameter):
+        shape[split.tensor_dim] = -(-shape[split.tensor_dim] // split.count)
+    return math.prod(shape)
+
+
+def layout(parameter: torch.Tensor) -> dict[str, int]:
+    """Describe a parameter's shape and sharding, the same on every rank."""
+    described = {"ndim": parameter.ndim} | {f"size{d}": n for d, n in enumerate(parameter.shape)}
+    for number, split in enumerate(splits(parameter)):
+        described |= {f"shards{number}": split.count, f"sharded_dim{number}": split.tensor_dim}
+    return described
+
+
+def stack_shards(parameter: Any, tensor: torch.Tensor, capacity: int) -> torch.Tensor:
+    """Return a DTensor with one row of bytes per shard: the shard's number, then `tensor`.
+
+    Checkpoint tools take a plain tensor to be the same on all ranks and would keep only one. Rows
+    are padded to `capacity` bytes so that no rank need ask another for its size, and are bytes
+    because NCCL cannot gather 16-bit integers.
+    """
+    from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+    cuts = splits(parameter)
+    row = tensor.new_zeros(_HEADER_BYTES + capacity, dtype=torch.uint8)
+    row[:_HEADER_BYTES].view(torch.int64).fill_(shard_index(parameter))
+    row[_HEADER_BYTES : _HEADER_BYTES + tensor.nbytes].view(tensor.dtype).copy_(tensor)
+    placements: list[Placement] = [Replicate()] * parameter.device_mesh.ndim
+    for number, split in enumerate(cuts):
+        placements[split.mesh_dim] = Shard(number)
+    return DTensor.from_local(row.view(*[1] * len(cuts), -1), parameter.device_mesh, placements)
+
+
+def unstack_shard(
+    parameter: torch.Tensor, stacked: Any, nbytes: int, dtype: torch.dtype
+) -> torch.Tensor:
+    """Return this rank's tensor from the result of `stack_shards`, or from its gathered form."""
+    cuts = splits(parameter)
+    row = local(stacked)
+    if not is_distributed(stacked) and row.shape[:-1] == tuple(split.count for split in cuts):
+        row = row[tuple(split.index for split in cuts)]
+    if row.dtype != torch.uint8 or row.ndim == 0 or row.numel() != row.shape[-1]:
+        raise ValueError(f"it is a {row.dtype} tensor of shape {list(row.shape)}, not one shard")
+    if row.numel() < _HEADER_BYTES + nbytes:
+        raise ValueError(f"it has {row.numel()} bytes, not the {_HEADER_BYTES + nbytes} needed")
+    row = row.reshape(-1).clone()
+    saved = int(row[:_HEADER_BYTES].view(torch.int64))
+    if saved != shard_index(parameter):
+        raise ValueError(f"it is shard {saved}, but this rank holds shard {shard_index(parameter)}")
+    return row[_HEADER_BYTES : _HEADER_BYTES + nbytes].view(dtype)

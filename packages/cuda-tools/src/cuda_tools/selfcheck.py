@@ -1,0 +1,57 @@
+"""Comparing each kernel with its reference on one device."""
+
+from collections.abc import Callable
+
+import torch
+
+import cuda_tools as ct
+
+_LENGTH = 3 * 4096 + 77
+
+Case = Callable[[torch.Tensor], list[torch.Tensor]]
+
+
+def _rows(x: torch.Tensor) -> ct.BlockSparseRows:
+    rows = ct.BlockSparseRows.zeros(_LENGTH, len(x), 0.01, dtype=x.dtype, device=x.device)
+    for row, vector in enumerate(x):
+        ct.block_topk(vector, out=rows, row=row)
+    return rows
+
+
+def _encoded(x: torch.Tensor) -> list[torch.Tensor]:
+    coded = ct.encode4(x)
+    return [coded.codes, coded.lo, coded.hi]
+
+
+def _micro_adam(x: torch.Tensor) -> list[torch.Tensor]:
+    settings = ct.MicroAdamSettings(lr=0.1, m=2, weight_decay=0.1)
+    weight = x[0].to(torch.float32, copy=True)
+    state = ct.allocate_state(settings.state_specs(_LENGTH), x.device)
+    non_finite = torch.zeros((), dtype=torch.int64, device=x.device)
+    for gradient in x:
+        ct.micro_adam_step([(settings, [(weight, gradient, state, 0)])], non_finite)
+    return [weight, state["window_offsets"].int(), state["error_codes"]]
+
+
+CASES: dict[str, Case] = {
+    "block_topk": lambda x: [_rows(x).positions(), _rows(x).values],
+    "gather_rows": lambda x: [ct.gather_rows(x[0], _rows(x)).values],
+    "scatter_rows": lambda x: [ct.scatter_rows(_rows(x), x[0].clone())],
+    "encode4": _encoded,
+    "decode4": lambda x: [ct.decode4(ct.encode4(x), x.dtype)],
+    "micro_adam": _micro_adam,
+}
+
+
+def mismatch(case: Case, device: torch.device) -> str | None:
+    """Return how a kernel departs from its reference on `device`, or None if it does not."""
+    data = torch.randn(3, _LENGTH, generator=torch.Generator().manual_seed(0))
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        with ct.use_cpu_backend("reference"):
+            expected = case(data.to(dtype))
+        try:
+            actual = [tensor.cpu() for tensor in case(data.to(device, dtype))]
+            torch.testing.assert_close(actual, expected, rtol=1e-6, atol=1e-6)
+        except (AssertionError, RuntimeError) as error:
+            return f"{dtype}: {' '.join(str(error).split())}"
+    return None
