@@ -75,7 +75,9 @@ endif()
 
 if(with_cuda)
   set(architectures ${CUDA_TOOLS_ARCHITECTURES})
-  if(NOT architectures)
+  if(architectures STREQUAL "native" AND NOT CMAKE_CUDA_ARCHITECTURES_NATIVE MATCHES "^[0-9]")
+    set(architectures 90)  # there is no GPU here, but the kernels should still be compiled
+  elseif(NOT architectures)
     # Code for a major version runs on all its minor ones.
     if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
       set(architectures 80-real 90)

@@ -25,7 +25,7 @@ struct RowFormat {
     require(rows >= 1 && rows <= most_rows, "the number of rows must be from 1 to ", most_rows,
             ", not ", rows);
     const int64_t entries = rows * ((tiling.count - 1) * kept + kept_last);
-    return {offsets.array<uint16_t>(entries),
+    return {reinterpret_cast<uint16_t*>(offsets.array<int16_t>(entries)),
             values.float_array(entries),
             values.float_dtype(),
             static_cast<int32_t>(rows),

@@ -67,11 +67,13 @@ Tensor::Tensor(nb::handle object, const char* name) : name_(name) {
     throw nb::type_error(
         concatenate(name, " must be a tensor, not ", nb::inst_name(object).c_str()).c_str());
   }
-  if (torch().table->borrow_tensor(object.ptr(), &tensor_)) throw nb::python_error();
+  if (torch().table->borrow_tensor(object.ptr(), &tensor_)) {
+    nb::python_error cause;
+    nb::raise_from(cause, PyExc_ValueError, "%s must be a dense CPU or CUDA tensor", name);
+  }
   for (int dim = 0; dim < tensor_.ndim; ++dim) length_ *= tensor_.shape[dim];
   if (length_ == 0) return;
-  // A wrapper's or a freed storage's "address" is null plus the view's offset.
-  require(reinterpret_cast<uintptr_t>(tensor_.data) >= 4096, name,
+  require(tensor_.data != nullptr, name,
           " has no memory of its own; for a DTensor, pass its local shard");
   require(reinterpret_cast<uintptr_t>(data()) % greater(tensor_.dtype.bits / 8, 1) == 0, name,
           " is not aligned to its element size");

@@ -9,7 +9,8 @@ void block_topk(const Context& context, const TopKArguments& args) {
   const int64_t scratch_bytes = bytes + Selector::scratch_bytes(rows.tiling.longest());
   for_blocks(context, rows.tiling, scratch_bytes, [&](const Block& block, char* scratch) CT_FLATTEN {
     float* const tile = reinterpret_cast<float*>(scratch);
-    read_tile(args.source, block, tile, scratch + bytes);
+    // All NaNs rank alike, whatever their payloads.
+    read_tile(args.source, block, tile, scratch + bytes, [](Floats x) { return keep_nan(x); });
     Selector selector(tile, block.length, rows.kept_in(block), unused_bits(args.source.dtype),
                       scratch + bytes);
     NoPrefetch none;

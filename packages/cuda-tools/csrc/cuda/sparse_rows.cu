@@ -11,7 +11,8 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   for_blocks(rows.tiling, [&](const Block& block) {
     const Selector selector(tile, block.length, rows.kept_in(block), unused_bits(args.source.dtype),
                             scratch.get() + Tile::bytes(block.length));
-    read_tile(args.source, block, tile);
+    // All NaNs rank alike, whatever their payloads.
+    read_tile(args.source, block, tile, [](float x) { return keep_nan(x); });
     selector.pad();
     __syncthreads();
     selector.survey();

@@ -70,3 +70,5 @@ def plain_tensor(name: str, value: Any) -> None:
         raise TypeError(f"{name} is a {type(value).__name__}; pass the plain tensor inside it")
     if value.is_neg():
         raise ValueError(f"{name} is a lazily negated view; pass {name}.resolve_neg()")
+    if value.numel() and not value.untyped_storage().nbytes():
+        raise ValueError(f"{name} has no memory, as its storage was freed")

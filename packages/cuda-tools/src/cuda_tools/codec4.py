@@ -31,6 +31,8 @@ def encode4(x: torch.Tensor, block_size: int = 64) -> Coded4:
 
 def decode4(coded: Coded4, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """Return each element's level, rounded to `dtype`."""
+    if not isinstance(coded.codes, torch.Tensor):
+        raise TypeError(f"codes must be a tensor, not {type(coded.codes).__name__}")
     out = torch.empty(coded.shape, dtype=dtype, device=coded.codes.device)
     checks.float_tensor("dtype", out)
     dispatch(out.device, _core.decode4, reference.decode4, coded, out)

@@ -18,8 +18,9 @@ def entries_per_row(length: int, density: float, block_size: int) -> int:
 class BlockSparseRows:
     """`count` sparse vectors of `length` elements, each with ceil(n * density) per block of n.
 
-    `offsets` (uint16, within the block) and `values` are flat and ordered by block, then row, then
-    ascending offset. A row that has not been written is all zeros in both.
+    `offsets` (within the block) and `values` are flat and ordered by block, then row, then
+    ascending offset. A row that has not been written is all zeros in both. Offsets are unsigned
+    16-bit numbers in an int16 tensor, because PyTorch cannot unpickle a uint16 one.
     """
 
     offsets: torch.Tensor
@@ -46,7 +47,7 @@ class BlockSparseRows:
         density = checks.density("density", density)
         block_size = checks.integer("block_size", block_size, 1, checks.MAX_BLOCK_SIZE)
         entries = count * entries_per_row(length, density, block_size)
-        offsets = torch.zeros(entries, dtype=torch.uint16, device=device)
+        offsets = torch.zeros(entries, dtype=torch.int16, device=device)
         return cls(offsets, torch.zeros_like(offsets, dtype=dtype), length, count, density, block_size)
 
     def by_block(self, entries: torch.Tensor) -> list[tuple[int, int, torch.Tensor]]:
@@ -68,7 +69,7 @@ class BlockSparseRows:
 
     def positions(self) -> torch.Tensor:
         """Return the entries' flat positions as an int64 [row, entry] matrix."""
-        flat = self.offsets.long()
+        flat = self.offsets.long() & 0xFFFF
         for begin, size, offsets in self.by_block(flat):
             offsets += begin + size * torch.arange(len(offsets), device=flat.device)[:, None, None]
         return self._by_row(flat)
@@ -83,7 +84,8 @@ class BlockSparseRows:
 
     def validate(self) -> None:
         """Raise unless the offsets ascend and lie within their blocks. This waits for the device."""
-        views = zip(self.by_block(self.offsets.int()), self.by_block(self.values), strict=True)
+        unsigned = self.offsets.int().bitwise_and_(0xFFFF)
+        views = zip(self.by_block(unsigned), self.by_block(self.values), strict=True)
         for (_, size, offsets), (_, _, values) in views:
             if (largest := int(offsets.max())) >= size:
                 raise IndexError(f"offset {largest} is out of range for a block of {size} elements")

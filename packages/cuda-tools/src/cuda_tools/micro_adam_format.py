@@ -63,7 +63,7 @@ class MicroAdamSettings(NamedTuple):
         entries = self.m * entries_per_row(length, self.k_init, self.topk_block_size)
         bounds = TensorSpec(-(-length // self.quant_block_size), torch.bfloat16, "error_bounds")
         return {
-            "window_offsets": TensorSpec(entries, torch.uint16, "window"),
+            "window_offsets": TensorSpec(entries, torch.int16, "window"),
             "window_values": TensorSpec(entries, torch.bfloat16, "window"),
             "error_codes": TensorSpec((length + 1) // 2, torch.uint8, "error_codes"),
             "error_lo": bounds,

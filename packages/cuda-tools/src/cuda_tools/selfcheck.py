@@ -30,7 +30,7 @@ def _micro_adam(x: torch.Tensor) -> list[torch.Tensor]:
     non_finite = torch.zeros((), dtype=torch.int64, device=x.device)
     for gradient in x:
         ct.micro_adam_step([(settings, [(weight, gradient, state, 0)])], non_finite)
-    return [weight, state["window_offsets"].int(), state["error_codes"]]
+    return [weight, state["window_offsets"], state["error_codes"]]
 
 
 CASES: dict[str, Case] = {

@@ -4,6 +4,8 @@ import torch
 
 from cuda_tools.formats import BlockSparseRows
 
+_FIRST_NAN = 0x7F800001
+
 
 def _blocks(flat: torch.Tensor, begin: int, size: int, count: int) -> torch.Tensor:
     return flat[begin : begin + size * count].view(count, size)
@@ -23,7 +25,7 @@ def block_topk(x: torch.Tensor, rows: BlockSparseRows, row: int) -> None:
     for (begin, size, offsets), (_, _, values) in views:
         blocks = _blocks(flat, begin, size, len(offsets))
         # Bit patterns order like magnitudes. The offset below them breaks ties.
-        magnitudes = blocks.view(torch.int32).long() & 0x7FFFFFFF
+        magnitudes = (blocks.view(torch.int32).long() & 0x7FFFFFFF).clamp(max=_FIRST_NAN)
         keys = magnitudes * size - torch.arange(size, device=x.device)
         chosen = keys.topk(offsets.shape[2], sorted=False).indices.sort().values
         offsets[:, row] = chosen
@@ -35,7 +37,7 @@ def gather_rows(x: torch.Tensor, rows: BlockSparseRows, out: torch.Tensor) -> No
     views = zip(rows.by_block(rows.offsets), rows.by_block(out), strict=True)
     for (begin, size, offsets), (_, _, values) in views:
         blocks = _blocks(flat, begin, size, len(offsets))
-        values.flatten(1).copy_(blocks.gather(1, offsets.flatten(1).long()))
+        values.flatten(1).copy_(blocks.gather(1, offsets.flatten(1).long() & 0xFFFF))
 
 
 def scatter_rows(rows: BlockSparseRows, coefficients: torch.Tensor, out: torch.Tensor) -> None:

@@ -1,0 +1,1 @@
+"""Timings of the public calls beside their peers: `./run bench [name]`."""

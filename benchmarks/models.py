@@ -1,0 +1,76 @@
+"""Real models' tensor shapes, with fresh random gradients for every step."""
+
+import random
+from collections.abc import Callable
+
+import torch
+
+from benchmarks.harness import Contender
+
+Shapes = list[tuple[int, ...]]
+
+
+def _gpt2(layers: int, width: int = 768) -> Shapes:
+    norm = [(width,), (width,)]
+    products = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
+    layer = [shape for rows, columns in products for shape in ((rows, columns), (columns,))]
+    return [(50257, width), (1024, width), *(2 * norm + layer) * layers, *norm]
+
+
+def _llama(layers: int, width: int, hidden: int, key_width: int, vocabulary: int) -> Shapes:
+    attention = [(width, width), (key_width, width), (key_width, width), (width, width)]
+    layer = [*attention, (hidden, width), (hidden, width), (width, hidden), (width,), (width,)]
+    return [(vocabulary, width), *layer * layers, (width,)]
+
+
+def _resnet50() -> Shapes:
+    convolutions, inputs = [(64, 3, 7, 7)], 64
+    for width, blocks in (64, 3), (128, 4), (256, 6), (512, 3):
+        convolutions.append((4 * width, inputs, 1, 1))
+        for _ in range(blocks):
+            convolutions += [(width, inputs, 1, 1), (width, width, 3, 3), (4 * width, width, 1, 1)]
+            inputs = 4 * width
+    return [*(s for c in convolutions for s in (c, c[:1], c[:1])), (1000, 2048), (1000,)]
+
+
+SHAPES: dict[str, Shapes] = {
+    "distilgpt2": _gpt2(6),
+    "gpt2": _gpt2(12),
+    "llama-1b": _llama(16, 2048, 8192, 512, 128256),
+    "resnet50": _resnet50(),
+    "resnet50-channels-last": _resnet50(),
+    "tiny-tensors": [(100 + n,) for n in range(1000)],
+}
+
+
+class Model:
+    """Parameters that all contenders share. Gradients are random windows of one random pool."""
+
+    _SLACK = 1 << 20
+
+    def __init__(self, name: str, dtype: torch.dtype, device: torch.device) -> None:
+        weights = [0.02 * torch.randn(shape, dtype=dtype, device=device) for shape in SHAPES[name]]
+        if name.endswith("channels-last"):
+            weights = [w.to(memory_format=torch.channels_last) if w.ndim == 4 else w for w in weights]
+        self.parameters = [torch.nn.Parameter(weight) for weight in weights]
+        self.elements = sum(weight.numel() for weight in weights)
+        self._pool = torch.randn(self.elements + self._SLACK, dtype=dtype, device=device).mul_(0.01)
+        self._random = random.Random(0)
+
+    def refresh(self) -> None:
+        start = self._random.randrange(self._SLACK)
+        for parameter in self.parameters:
+            # As aligned as the allocator's own tensors.
+            parameter.grad = self._pool.as_strided(parameter.shape, parameter.stride(), start & -256)
+            start += parameter.numel()
+
+    def contender(
+        self, name: str, make: Callable[..., torch.optim.Optimizer], traffic: float | None = None
+    ) -> Contender:
+        optimizer = make(self.parameters)
+
+        def state_bytes() -> int:
+            values = (value for state in optimizer.state.values() for value in state.values())
+            return sum(value.nbytes for value in values if isinstance(value, torch.Tensor))
+
+        return Contender(name, optimizer.step, traffic, state_bytes)

@@ -1,0 +1,38 @@
+#!/usr/bin/env bash
+# Builds cuda-tools for this machine's GPU, runs the CUDA tests, also under compute-sanitizer, and
+# prints the GPU benchmarks. Needs no hatch and no network: only nvcc, CMake, and a Python with
+# torch, numpy, pytest, safetensors, scikit-build-core, nanobind and nanobind-backend.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+out=build/gpu
+python -c 'import torch; assert torch.cuda.is_available(), "PyTorch sees no GPU"'
+
+CUDA_TOOLS_CUDA=ON CUDA_TOOLS_ARCHITECTURES=native CUDA_TOOLS_EMULATION=OFF \
+  python -m pip install -q --no-index --no-build-isolation --no-deps --upgrade --target $out/site \
+  -C build-dir="$PWD/$out/cmake" packages/cuda-tools
+PYTHONPATH=$(printf "$PWD/%s:" $out/site packages/micro-adam/src)${PYTHONPATH:-}
+export PYTHONPATH PYTHONUNBUFFERED=1
+
+pytest=(python -m pytest -q -m gpu -p no:cacheprovider --tb=short)
+declare -A jobs
+python -m cuda_tools >$out/report.log 2>&1 &
+jobs[report]=$!
+"${pytest[@]}" packages/*/tests tests >$out/tests.log 2>&1 &
+jobs[tests]=$!
+# Without PyTorch's caching allocator, each tensor has bounds of its own.
+for tool in memcheck racecheck synccheck; do
+  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $tool --error-exitcode 1 \
+    --kernel-name kns=cuda_tools "${pytest[@]}" -k "not full_gpu" packages/cuda-tools/tests \
+    >$out/$tool.log 2>&1 &
+  jobs[$tool]=$!
+done
+status=0
+for job in report tests memcheck racecheck synccheck; do
+  if wait "${jobs[$job]}"; then lines=2; else lines=40 status=1; fi
+  echo "== $job ($out/$job.log)"
+  tail -n $lines "$out/$job.log"
+done
+
+python -m benchmarks micro-adam --device cuda --models gpt2 llama-1b --rounds 7
+python -m benchmarks micro-adam-options blocks --device cuda --models gpt2 --rounds 7
+exit $status

@@ -1,0 +1,55 @@
+"""The optimizers that the contract suite covers, and a model to try them on."""
+
+import copy
+import functools
+
+import torch
+
+from micro_adam import MicroAdam
+from support.data import assert_same
+
+# Each entry takes parameters and keyword options, and trains the model below within 200 steps.
+OPTIMIZERS = {
+    "MicroAdam": functools.partial(MicroAdam, lr=1e-2, k_init=0.05, m=4, weight_decay=0.01),
+}
+
+
+def make_model(dtype=torch.float32, device="cpu"):
+    """Its sizes are odd, and its last layer leaves one of two ranks an empty shard."""
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(67, 131), torch.nn.Tanh(), torch.nn.Linear(131, 1)
+    return torch.nn.Sequential(*layers).to(device, dtype)
+
+
+def loss_of(model, step):
+    weight = next(model.parameters())
+    x = torch.randn(32, 67, generator=torch.Generator().manual_seed(step))
+    x = x.to(weight.device, weight.dtype)
+    return (model(x) - x[:, :3].sum(1, keepdim=True)).float().square().mean()
+
+
+def train(model, optimizer, steps):
+    for step in steps:
+        optimizer.zero_grad()
+        loss = loss_of(model, step)
+        loss.backward()
+        optimizer.step()
+    return loss.item()
+
+
+def random_gradients(parameters, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    for parameter in parameters:
+        parameter.grad = torch.randn(parameter.shape, generator=generator).to(parameter)
+
+
+def snapshot(optimizer):
+    """Copy everything that a step may change."""
+    weights = [p.detach().clone() for group in optimizer.param_groups for p in group["params"]]
+    return {"weights": weights, "saved": copy.deepcopy(optimizer.state_dict())}
+
+
+def assert_same_snapshot(actual, expected):
+    assert_same(actual["weights"], expected["weights"])
+    assert_same(actual["saved"]["state"], expected["saved"]["state"])
+    assert actual["saved"]["param_groups"] == expected["saved"]["param_groups"]

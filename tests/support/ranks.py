@@ -1,0 +1,24 @@
+"""Real gloo ranks on loopback."""
+
+import datetime
+import os
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+
+
+def _rank_main(rank, world_size, store, function, args):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    timeout = datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", f"file://{store}", timeout, world_size, rank)
+    function(*args)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def run_ranks(world_size, folder, function, *args):
+    """Call a function of the `support` package on each rank, and raise what any of them raises."""
+    store = folder / f"store-{function.__name__}-{world_size}"
+    mp.spawn(_rank_main, (world_size, store, function, args), nprocs=world_size)
