@@ -42,7 +42,7 @@ file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
 file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
 file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu)
 
-nanobind_add_module(_core NOMINSIZE BACKEND_MODULE nanobind_backend ${binding_sources})
+nanobind_add_module(_core NOMINSIZE NOSTRIP BACKEND_MODULE nanobind_backend ${binding_sources})
 target_compile_definitions(_core PRIVATE
   CT_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
 install(TARGETS _core LIBRARY DESTINATION cuda_tools)
@@ -54,7 +54,7 @@ function(add_backend name)
   target_compile_definitions(${name} PRIVATE CT_BACKEND=${name})
   target_compile_options(${name} PRIVATE
     "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-Wall;-Wextra>"
-    "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-maybe-uninitialized;-Wno-uninitialized>"
+    "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-fno-tree-slp-vectorize;-Wno-maybe-uninitialized;-Wno-uninitialized>"
     "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false>")
   target_link_libraries(_core PRIVATE ${name})
 endfunction()

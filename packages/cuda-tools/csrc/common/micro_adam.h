@@ -55,22 +55,22 @@ struct MicroAdamTensor {
   CT_INLINE int32_t row_before(int32_t row) const { return (row ? row : window.rows) - 1; }
 };
 
-// Gradient plus decoded error. Non-finite and huge results send a block to the careful version.
+// The error is decoded and added in bfloat16 for bfloat16 gradients, and else in float32.
+template <class Gradient>
+using ErrorPrecision = std::conditional_t<is_bfloat16<Gradient>, BFloat16, float>;
+
+// Non-finite and huge results send a block to the careful version.
 template <class Gradient, class F>
-CT_INLINE F add_error(F gradient, F level) {
-  if constexpr (is_bfloat16<Gradient>) {
-    return round_bfloat16(gradient + round_bfloat16(level));
-  } else {
-    return gradient + level;
-  }
+CT_INLINE F add_error(F gradient, F decoded) {
+  return round_to<ErrorPrecision<Gradient>>(gradient + decoded);
 }
 
 template <class Gradient, class F>
-CT_INLINE F add_error_carefully(F gradient, F level, F& squares, Bits<F>& non_finite) {
+CT_INLINE F add_error_carefully(F gradient, F decoded, F& squares, Bits<F>& non_finite) {
   non_finite += is_finite(gradient) ? Bits<F>{} : 1u;
   gradient = is_finite(gradient) ? gradient : F{};
   squares += gradient * gradient;
-  return clamp_for_coding(add_error<Gradient>(gradient, level));
+  return clamp_for_coding(add_error<Gradient>(gradient, decoded));
 }
 
 template <class F>

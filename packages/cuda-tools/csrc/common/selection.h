@@ -21,8 +21,9 @@ CT_INLINE int32_t find_threshold(CountAtLeast&& count_at_least, int32_t low, int
   while (low < high) {
     const int32_t middle = high - ((high - low) >> 1);
     const int count = count_at_least(middle << unused);
-    low = count >= k ? middle : low;
-    high = count >= k ? high : middle - 1;
+    const int32_t too_few = (count - k) >> 31;  // a mask, as a branch here cannot be predicted
+    low = middle + ((low - middle) & too_few);
+    high += (middle - 1 - high) & too_few;
     if (static_cast<unsigned>(count - k) <= static_cast<unsigned>(slack)) break;
   }
   return low << unused;

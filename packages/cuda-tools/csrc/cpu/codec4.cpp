@@ -22,10 +22,8 @@ void decode4(const Context& context, const CodecArguments& args) {
     with_dtype(args.dense.dtype, [&](auto tag) {
       using T = decltype(tag);
       T* const target = open_block<T>(args.dense, block, staging);
-      NoPrefetch none;
-      decode_block(args.coded, block, Pass::main, none, [target](int i, Floats level, auto count) {
-        store(target + i, round_to<T>(level), count);
-      });
+      decode_block<T>(args.coded, block, Pass::main,
+                      [target](int i, Floats x, auto count) { store(target + i, x, count); });
       close_block(args.dense, block, target);
     });
   });

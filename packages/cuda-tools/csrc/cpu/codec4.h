@@ -5,49 +5,6 @@
 
 namespace cuda_tools::CT_BACKEND {
 
-// A block's segments, when all are whole and their size is known while compiling.
-template <int kSize>
-struct EvenSegments : Segments {
-  CT_INLINE int begin(int segment) const { return segment * kSize; }
-
-  template <class Body>
-  CT_INLINE void for_each_vector(int segment, Body&& body) const {
-#pragma GCC unroll 4
-    for (int i = 0; i < kSize; i += kLanes) body(segment * kSize + i, Whole{});
-  }
-
-  template <class Prefetch>
-  CT_INLINE void pace(int segment, Prefetch& prefetch) const {
-    if (segment * kSize % 64 == 0) prefetch.tick();
-  }
-};
-
-struct AnySegments : Segments {
-  bool starts_odd;
-
-  template <class Body>
-  CT_INLINE void for_each_vector(int segment, Body&& body) const {
-    int first = begin(segment);
-    if (segment == 0 && starts_odd) body(first++, 1);  // whole vectors start on a byte
-    for_vectors(first, end(segment), body);
-  }
-
-  template <class Prefetch>
-  CT_INLINE void pace(int segment, Prefetch& prefetch) const {
-    for (int word = (begin(segment) + 63) / 64; word * 64 < end(segment); ++word) prefetch.tick();
-  }
-};
-
-template <class Body>
-CT_INLINE void with_segments(const CodedVector& coded, const Block& block, Body&& body) {
-  const Segments segments = coded.segments(block);
-  if (segments.size == 64 && !coded.straddles && block.length % 64 == 0) {
-    body(EvenSegments<64>{segments});
-  } else {
-    body(AnySegments{segments, block.begin % 2 != 0});
-  }
-}
-
 template <class Count>
 CT_INLINE Words load_codes(const uint8_t* codes, int64_t position, Count count) {
   if constexpr (std::is_same_v<Count, Whole>) {
@@ -70,36 +27,102 @@ CT_INLINE void store_codes(uint8_t* codes, int64_t position, Words x, Count coun
   }
 }
 
-// Calls use(i, levels, count) for each vector of the block.
-template <class Prefetch, class Use>
-CT_INLINE void decode_block(const CodedVector& coded, const Block& block, Pass pass,
-                            Prefetch& prefetch, Use use) {
+// A block's segments, when all are whole and their size is known while compiling.
+template <int kSize>
+struct EvenSegments : Segments {
+  CT_INLINE int begin(int segment) const { return segment * kSize; }
+
+  template <class Body>
+  CT_INLINE void for_each_vector(int segment, Body&& body) const {
+#pragma GCC unroll 4
+    for (int i = 0; i < kSize; i += kLanes) body(segment * kSize + i, Whole{});
+  }
+
+  // Stores code_at(i, count) for each vector.
+  template <class CodeAt>
+  CT_INLINE void write_codes(int segment, uint8_t* codes, CodeAt&& code_at) const {
+    for (int i = segment * kSize; i < (segment + 1) * kSize; i += 4 * kLanes) {
+      const Words four[4] = {code_at(i, Whole{}), code_at(i + kLanes, Whole{}),
+                             code_at(i + 2 * kLanes, Whole{}), code_at(i + 3 * kLanes, Whole{})};
+      pack_nibbles(four, codes + (i >> 1));
+    }
+  }
+
+  template <class Prefetch>
+  CT_INLINE void pace(int segment, Prefetch& prefetch) const {
+    if (segment * kSize % 64 == 0) prefetch.tick();
+  }
+};
+
+struct AnySegments : Segments {
+  bool starts_odd;
+
+  template <class Body>
+  CT_INLINE void for_each_vector(int segment, Body&& body) const {
+    int first = begin(segment);
+    if (segment == 0 && starts_odd) body(first++, 1);  // whole vectors start on a byte
+    for_vectors(first, end(segment), body);
+  }
+
+  template <class CodeAt>
+  CT_INLINE void write_codes(int segment, uint8_t* codes, CodeAt&& code_at) const {
+    for_each_vector(segment, [&](int i, auto count) {
+      store_codes(codes, starts_odd + i, code_at(i, count), count);
+    });
+  }
+
+  template <class Prefetch>
+  CT_INLINE void pace(int segment, Prefetch& prefetch) const {
+    for (int word = (begin(segment) + 63) / 64; word * 64 < end(segment); ++word) prefetch.tick();
+  }
+};
+
+template <class Body>
+CT_INLINE void with_segments(const CodedVector& coded, const Block& block, Body&& body) {
+  const Segments segments = coded.segments(block);
+  if (segments.size == 64 && !coded.straddles && block.length % 64 == 0) {
+    body(EvenSegments<64>{segments});
+  } else {
+    body(AnySegments{segments, block.begin % 2 != 0});
+  }
+}
+
+// Turns one segment's codes into levels rounded to T.
+template <class T>
+struct Decoder {
+  Floats step, lo;
+
+  CT_INLINE Floats compute(Words codes) const {
+    return round_to<T>(level_of(Lanes<Floats>::from_nibble(codes), step, lo));
+  }
+
+  // With sixteen lanes, all levels fit in a register, which the compiler fills once per segment.
+  CT_INLINE Floats operator()(Words codes) const {
+    return kLanes == 16 ? permute(compute(lane_numbers()), codes) : compute(codes);
+  }
+};
+
+// Calls use(i, values, count) for each vector of the block, with the levels rounded to T.
+template <class T, class Use>
+CT_INLINE void decode_block(const CodedVector& coded, const Block& block, Pass pass, Use use) {
   const uint8_t* const codes = coded.codes + (block.begin >> 1);
   const int parity = block.begin & 1;
   with_segments(coded, block, [&](const auto segments) {
-    for (int first = 0; first < segments.count; first += kLanes) {
-      const int batch = lesser(segments.count - first, kLanes);
-      BFloat16 old_lo[kLanes] = {}, old_hi[kLanes] = {};
-      for_vectors(segments.starts_here(first) ? 0 : 1, batch, [&](int j, auto count) {
-        memcpy(old_lo + j, coded.lo + segments.first + first + j, count * sizeof(BFloat16));
-        memcpy(old_hi + j, coded.hi + segments.first + first + j, count * sizeof(BFloat16));
+    const auto decode = [&](int segment, float step, float lo) {
+      const Decoder<T> decoder{splat<Floats>(step), splat<Floats>(lo)};
+      segments.for_each_vector(segment, [&](int i, auto count) {
+        use(i, decoder(load_codes(codes, parity + i, count)), count);
       });
-      if (!segments.starts_here(first)) {
-        const Bounds head = coded.old_bounds(block, segments, first, pass);
-        old_lo[0] = head.lo;
-        old_hi[0] = head.hi;
-      }
-      const Floats lo = load(old_lo), hi = load(old_hi);
-      const Floats step = step_between(lo, hi);
-      for (int j = 0; j < batch; ++j) {
-        const Floats steps = splat<Floats>(step[j]), los = splat<Floats>(lo[j]);
-        segments.for_each_vector(first + j, [&](int i, auto count) {
-          const Floats code = Lanes<Floats>::from_nibble(load_codes(codes, parity + i, count));
-          use(i, level_of(code, steps, los), count);
-        });
-        segments.pace(first + j, prefetch);
-      }
+    };
+    if (segments.continued) {
+      const Bounds head = coded.old_bounds(block, segments, 0, pass);
+      decode(0, step_between(widen(head.lo), widen(head.hi)), widen(head.lo));
     }
+    for_vectors(segments.continued, segments.count, [&](int first, auto batch) {
+      const Floats lo = load(coded.lo + segments.first + first, batch);
+      const Floats step = step_between(lo, load(coded.hi + segments.first + first, batch));
+      for (int j = 0; j < batch; ++j) decode(first + j, step[j], lo[j]);
+    });
   });
 }
 
@@ -117,12 +140,13 @@ struct Extents {
                     Prefetch& prefetch) {
     Floats lows[kLanes], highs[kLanes];
     for (int j = 0; j < batch; ++j) {
-      const Floats start = splat<Floats>(tile[segments.begin(first + j)]);
-      Floats low = start, high = start;
+      Floats low{}, high{};
+      bool started = false;
       segments.for_each_vector(first + j, [&](int i, auto count) {
-        const Floats x = first_lanes(load(tile + i), count, start);
-        low = lesser(low, x);
-        high = greater(high, x);
+        const Floats x = first_lanes(load(tile + i), count, splat<Floats>(tile[i]));
+        low = started ? lesser(low, x) : x;
+        high = started ? greater(high, x) : x;
+        started = true;
       });
       lows[j] = low;
       highs[j] = high;
@@ -146,13 +170,13 @@ struct Extents {
 };
 
 // Encodes a tile, which must be readable for a vector past its end. With kLevels, the level of each
-// element goes to `levels`, and `shrink` applies.
+// element goes to `levels`, and `shrink` applies. Without, the tile is cleared, which costs nothing
+// here and readies it for another use.
 template <bool kLevels, class Prefetch>
 CT_INLINE void encode_block(const CodedVector& coded, const Block& block, Pass pass,
-                            const float* tile, Prefetch& prefetch, float* levels = nullptr,
+                            float* tile, Prefetch& prefetch, float* levels = nullptr,
                             Shrink shrink = {}) {
   uint8_t* const codes = coded.codes + (block.begin >> 1);
-  const int parity = block.begin & 1;
   with_segments(coded, block, [&](const auto segments) {
     for (int first = 0; first < segments.count; first += kLanes) {
       const int batch = lesser(segments.count - first, kLanes);
@@ -169,14 +193,15 @@ CT_INLINE void encode_block(const CodedVector& coded, const Block& block, Pass p
       for (int j = 0; j < batch; ++j) {
         const auto encode = [&](auto code_of) {
           const Range<Floats> range = broadcast(stored, j);
-          segments.for_each_vector(first + j, [&](int i, auto count) {
+          segments.write_codes(first + j, codes, [&](int i, auto count) {
             Floats x = load(tile + i);
+            if constexpr (!kLevels) store(tile + i, Floats{}, count);
             if constexpr (kLevels) {
               const Floats level = nearest_level(x, broadcast(exact, j));
               store(levels + i, level, count);
               if (shrinks) x = scaled_level(level, shrink.kept, shrink.coarse);
             }
-            store_codes(codes, parity + i, code_of(x, range), count);
+            return code_of(x, range);
           });
         };
         if (__builtin_expect(usable >> j & 1, 1)) {
@@ -187,13 +212,14 @@ CT_INLINE void encode_block(const CodedVector& coded, const Block& block, Pass p
         segments.pace(first + j, prefetch);
       }
 
-      BFloat16 lo[kLanes], hi[kLanes];
-      store(lo, stored.lo);
-      store(hi, stored.hi);
-      for_vectors(segments.starts_here(first) ? 0 : 1, batch, [&](int j, auto count) {
-        memcpy(coded.lo + segments.first + first + j, lo + j, count * sizeof(BFloat16));
-        memcpy(coded.hi + segments.first + first + j, hi + j, count * sizeof(BFloat16));
-      });
+      const int skipped = !segments.starts_here(first);
+      const auto store_bounds = [&](BFloat16* bounds, Floats x) {
+        if (skipped) x = permute(x, lane_numbers() + 1);
+        for_vectors(skipped, batch,
+                    [&](int j, auto count) { store(bounds + segments.first + first + j, x, count); });
+      };
+      store_bounds(coded.lo, stored.lo);
+      store_bounds(coded.hi, stored.hi);
     }
   });
 }

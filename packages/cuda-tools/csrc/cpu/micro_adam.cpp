@@ -16,8 +16,8 @@ struct Layout {
     const int64_t tile = tile_bytes(needs.block_length), entries = needs.entries + 2 * kLanes;
     Partition scratch;
     error = scratch.take(tile);
-    levels = needs.error_tiles ? scratch.take(tile) : error;
-    update = needs.error_tiles ? scratch.take(tile) : error;
+    levels = scratch.take(needs.error_tiles ? tile : 0);
+    update = scratch.take(needs.error_tiles ? tile : 0);
     moments = scratch.take(entries * sizeof(MomentPair));
     positions = scratch.take(entries * sizeof(int32_t));
     spare = scratch.take(Selector::scratch_bytes(needs.block_length));
@@ -36,22 +36,22 @@ class BlockStep {
         k_(tensor.window.kept_in(block)),
         error_(reinterpret_cast<float*>(scratch + layout.error)),
         levels_(reinterpret_cast<float*>(scratch + layout.levels)),
-        update_(reinterpret_cast<float*>(scratch + layout.update)),
+        update_(kErrorTiles ? reinterpret_cast<float*>(scratch + layout.update) : error_),
         moments_(reinterpret_cast<MomentPair*>(scratch + layout.moments) + kLanes),
         positions_(reinterpret_cast<int32_t*>(scratch + layout.positions)),
         spare_(scratch + layout.spare),
-        prefetch_(tensor.weight, tensor.gradient, tensor.window.tiling.block(block.index + 1),
-                  kTicksPerWord * divide_up(block.length, 64)) {}
+        prefetch_{Stream(tensor.weight, pass == Pass::survey ? Block{} : block, ticks()),
+                  Stream(tensor.gradient, tensor.window.tiling.block(block.index + 1), ticks())} {}
 
   // Returns how many gradient elements were not finite.
   int64_t run() {
-    prefetch_next_state();
     const bool surveyed = tensor_.error.straddles && pass_ != Pass::survey;
     if (surveyed || tensor_.statistics) {
       correct_gradient<true>();
     } else {
       correct_gradient<false>();
     }
+    prefetch_next_state();
     if (!surveyed) select();
     remove_newest_row();
     encode();
@@ -62,38 +62,42 @@ class BlockStep {
   }
 
  private:
-  static constexpr int kTicksPerWord = 7;
+  // How often the stages between reading the gradient and moving the weights tick, at least.
+  int ticks() const { return 6 * divide_up(block_.length, 64); }
 
   void prefetch_next_state() const {
     const SparseRows& window = tensor_.window;
     if (block_.index + 1 == window.tiling.count) return;
     const Block next = window.tiling.block(block_.index + 1);
     const int64_t row_bytes = 2 * tensor_.filled_rows * window.kept_in(next);
-    Prefetcher::range(tensor_.error.codes + next.begin / 2, next.length / 2);
-    Prefetcher::range(window.offsets + window.start(next), row_bytes);
-    Prefetcher::range(static_cast<BFloat16*>(window.values) + window.start(next), row_bytes);
+    const CodedVector& coded = tensor_.error;
+    prefetch_range(coded.codes + next.begin / 2, next.length / 2);
+    const int64_t bounds = coded.segments(next).first;
+    prefetch_range(coded.lo + bounds, 2 * coded.segments_per_block);
+    prefetch_range(coded.hi + bounds, 2 * coded.segments_per_block);
+    prefetch_range(window.offsets + window.start(next), row_bytes);
+    prefetch_range(static_cast<BFloat16*>(window.values) + window.start(next), row_bytes);
   }
 
   template <bool kCareful>
   [[gnu::noinline]] CT_FLATTEN void correct_gradient() {
-    Prefetcher prefetch = prefetch_;
     Floats squares{};
     Words non_finite{};
     with_dtype(tensor_.gradient.dtype, [&](auto tag) {
       using G = decltype(tag);
       const G* const gradient = open_block<G>(tensor_.gradient, block_, spare_);
       float* const error = error_;
-      decode_block(tensor_.error, block_, pass_, prefetch, [&](int i, Floats level, auto count) {
+      const auto correct = [&](int i, Floats decoded, auto count) {
         const Floats g = load(gradient + i, count);
-        store(error + i, kCareful ? add_error_carefully<G>(g, level, squares, non_finite)
-                                  : add_error<G>(g, level));
-      });
+        store(error + i, kCareful ? add_error_carefully<G>(g, decoded, squares, non_finite)
+                                  : add_error<G>(g, decoded));
+      };
+      decode_block<ErrorPrecision<G>>(tensor_.error, block_, pass_, correct);
     });
     if constexpr (kCareful) {
       gradient_squares_ = squares;
       non_finite_ = reduce(non_finite, kAdd);
     }
-    prefetch_ = prefetch;
   }
 
   [[gnu::noinline]] CT_FLATTEN void select() {
@@ -110,7 +114,9 @@ class BlockStep {
 
   void remove_newest_row() const {
     const uint16_t* row = tensor_.window.offsets + tensor_.window.start(block_, tensor_.newest_row);
-    for (int j = 0; j < k_; ++j) error_[row[j]] = 0.0f;
+    float* const error = error_;
+    for_fetched(
+        k_, [row](int64_t j) { return row[j]; }, [error](int, int position) { error[position] = 0; });
   }
 
   [[gnu::noinline]] CT_FLATTEN void encode() {
@@ -127,6 +133,8 @@ class BlockStep {
     const BFloat16* const values = static_cast<BFloat16*>(window.values) + window.start(block_);
     const int k = k_, entries = tensor_.filled_rows * k;
     const Ints last = Ints{} + (block_.length - 1);
+    int32_t* const positions = positions_;
+    float* const terms = reinterpret_cast<float*>(moments_);
     MomentWeights weights = tensor_.rule.newest;
     for (int to = 0, row = tensor_.newest_row; to < entries; to += k) {
       // Whole vectors may run into the next row, whose own turn overwrites the surplus.
@@ -135,9 +143,9 @@ class BlockStep {
         const Ints position = Ints(widen_shorts(load_raw<Shorts>(offsets + from + j, count)));
         const Floats value = load(values + from + j, count);
         const Floats first = value * weights.first, second = value * weights.second * value;
-        store_raw(positions_ + to + j, lesser(position, last));
-        store(reinterpret_cast<float*>(moments_ + to + j), interleave<0>(first, second));
-        store(reinterpret_cast<float*>(moments_ + to + j) + kLanes, interleave<1>(first, second));
+        store_raw(positions + to + j, lesser(position, last));
+        store(terms + 2 * (to + j), interleave<0>(first, second));
+        store(terms + 2 * (to + j) + kLanes, interleave<1>(first, second));
       });
       weights.age(tensor_.rule.betas);
       row = tensor_.row_before(row);
@@ -153,31 +161,31 @@ class BlockStep {
     MomentPair* const moments = moments_;
     const int32_t* const positions = positions_;
     list_entries();
-    memset(update, 0, block_.length * sizeof(float));
+    if constexpr (kErrorTiles) memset(update, 0, block_.length * sizeof(float));
 
     // The tile first holds, for each position, 1 + the latest entry seen there. Each entry adds the
     // sums of the one before it, so the last has the whole moments, and its update is written last.
     moments[-1] = MomentPair{};
-#pragma GCC unroll 8
-    for (int entry = 0; entry < entries; ++entry) {
-      float& slot = update[positions[entry]];
-      moments[entry] += moments[bit_cast<int32_t>(slot) - 1];
-      slot = bit_cast<float>(entry + 1);
-      if (entry % 8 == 0) prefetch.tick();
-    }
-    for_vectors(0, entries, [&](int entry, auto count) {
-      const float* const pairs = reinterpret_cast<float*>(moments + entry);
-      const Floats a = load(pairs), b = load(pairs + kLanes);
-      float updates[kLanes];
-      store(updates, update_from_moments(even_lanes(a, b), odd_lanes(a, b), rule));
-      for (int lane = 0; lane < count; ++lane) update[positions[entry + lane]] = updates[lane];
+    const auto position_of = [positions](int64_t entry) { return int64_t{positions[entry]}; };
+    const auto tick = [&] { prefetch.tick(); };
+    const auto accumulate = [&](int64_t entry, int64_t position) {
+      moments[entry] += moments[int64_t{bit_cast<int32_t>(update[position])} - 1];
+      update[position] = bit_cast<float>(static_cast<int32_t>(entry + 1));
+    };
+    for_fetched(entries, position_of, accumulate, tick);
+    float* const values = reinterpret_cast<float*>(moments);
+    for (int entry = 0; entry < entries; entry += kLanes) {
+      const Floats a = load(values + 2 * entry), b = load(values + 2 * entry + kLanes);
+      store(values + entry, update_from_moments(even_lanes(a, b), odd_lanes(a, b), rule));
       prefetch.tick();
-    });
+    }
+    for_fetched(
+        entries, position_of,
+        [&](int64_t entry, int64_t position) { update[position] = values[entry]; }, tick);
     prefetch_ = prefetch;
   }
 
   [[gnu::noinline]] CT_FLATTEN void move_weights() {
-    Prefetcher prefetch = prefetch_;
     const MicroAdamRule rule = tensor_.rule;
     const float *const updates = update_, *const exact = error_, *const levels = levels_;
     const bool tallied = tensor_.statistics;
@@ -199,14 +207,7 @@ class BlockStep {
                                          kErrorTiles ? &error : nullptr, start + i, rule),
               count);
       };
-      const int length = block_.length;
-      int first = 0;
-      for (; first + 64 <= length; first += 64) {
-#pragma GCC unroll 4
-        for (int i = 0; i < 64; i += kLanes) move(first + i, Whole{});
-        prefetch.tick();
-      }
-      for_vectors(first, length, move);
+      for_vectors(0, block_.length, move);
       close_block(tensor_.weight, block_, weights);
     });
     if (kErrorTiles && tallied) {

@@ -1,48 +1,54 @@
 // Keeps memory busy while a block is worked on in L1.
 //
 // A block's stages take about as long as its memory traffic, and the hardware prefetcher rests
-// while they run. So every stage calls `tick` once per 64 elements, and each call asks for a little
-// of the next block. Asking for it all at once would stall until it had arrived.
+// while they run. So those stages call `tick` every ten cycles or so, and each call asks for a
+// little of what comes next. Asking for it all at once would stall until it had arrived.
 #pragma once
 
 #include "common/views.h"
 
 namespace cuda_tools::CT_BACKEND {
 
-struct NoPrefetch {
-  CT_INLINE void tick() {}
-};
+// A prefetch cannot fault, so an address past a tensor's end is harmless.
+CT_INLINE void prefetch_line(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address));
+  asm volatile("");  // GCC deletes calls to functions that only prefetch
+}
 
-// Walks two tensors' blocks side by side.
-class Prefetcher {
+CT_INLINE void prefetch_range(const void* begin, int64_t bytes) {
+  for (int64_t i = 0; i < bytes; i += 64) prefetch_line(reinterpret_cast<uintptr_t>(begin) + i);
+}
+
+// A walk through one block of a tensor, in `ticks` steps of at most a cache line.
+class Stream {
  public:
-  CT_INLINE Prefetcher(const DenseView& a, const DenseView& b, const Block& block, int ticks) {
-    if (block.length <= 0 || !a.contiguous() || !b.contiguous()) return;
-    a_ = reinterpret_cast<uintptr_t>(a.data) + block.begin * bytes_of(a.dtype);
-    b_ = reinterpret_cast<uintptr_t>(b.data) + block.begin * bytes_of(b.dtype);
-    a_step_ = lesser(divide_up(block.length * bytes_of(a.dtype), ticks), 64);
-    b_step_ = lesser(divide_up(block.length * bytes_of(b.dtype), ticks), 64);
+  CT_INLINE Stream(const DenseView& view, const Block& block, int ticks) {
+    address_ = reinterpret_cast<uintptr_t>(view.data);
+    if (block.length <= 0 || !view.contiguous()) return;
+    address_ += block.begin * bytes_of(view.dtype);
+    step_ = lesser(divide_up(block.length * bytes_of(view.dtype), ticks), 64);
   }
 
   CT_INLINE void tick() {
-    line(a_);
-    line(b_);
-    a_ += a_step_;
-    b_ += b_step_;
-  }
-
-  static CT_INLINE void range(const void* begin, int64_t bytes) {
-    for (int64_t i = 0; i < bytes; i += 64) line(reinterpret_cast<uintptr_t>(begin) + i);
+    prefetch_line(address_);
+    address_ += step_;
   }
 
  private:
-  // Into L2, which leaves L1 to the tiles. A prefetch cannot fault, so overshooting is harmless.
-  static CT_INLINE void line(uintptr_t address) {
-    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
-  }
+  uintptr_t address_, step_ = 0;
+};
 
-  uintptr_t a_ = reinterpret_cast<uintptr_t>(this), b_ = a_;
-  uintptr_t a_step_ = 0, b_step_ = 0;
+struct Prefetcher {
+  Stream first, second;
+
+  CT_INLINE void tick() {
+    first.tick();
+    second.tick();
+  }
+};
+
+struct NoPrefetch {
+  CT_INLINE void tick() {}
 };
 
 }  // namespace cuda_tools::CT_BACKEND

@@ -47,17 +47,22 @@ class Selector {
   // After `survey`: returns the k chosen positions, ascending. Ties go to the lower position.
   template <class Prefetch>
   CT_INLINE const int32_t* select(Prefetch& prefetch) {
-    const int32_t bound = threshold(groups_, least_, k_ / 8);
+    const int32_t bound = threshold(groups_, least_, k_ / 8, prefetch);
     const int count = collect(bound, prefetch);
     for (int j = 0; j < count; ++j) keys_[j] = magnitude(tile_[positions_[j]]);
     store_raw(keys_ + count, Ints{} - 1);
-    const int32_t cut = threshold(count, bound, 0);
+    const int32_t cut = threshold(count, bound, 0, prefetch);
     int ties = k_ - count_above(count, cut);
-    for (int j = 0, chosen = 0; j < count; ++j) {
-      const bool tied = keys_[j] == cut;
-      positions_[chosen] = positions_[j];
-      chosen += (keys_[j] > cut) | (tied & (ties > 0));
-      ties -= tied;
+    int32_t* next = positions_;
+    for (int first = 0; first < count; first += 64) {
+      uint64_t above = 0, tied = 0;
+      for (int j = 0; j < lesser(count - first, 64); j += kLanes) {
+        const Ints keys = load_raw<Ints>(keys_ + first + j);
+        above |= uint64_t{greater_mask(keys, Ints{} + cut)} << j;
+        tied |= uint64_t{greater_mask(keys, Ints{} + (cut - 1))} << j;
+      }
+      for (tied &= ~above; tied && ties > 0; tied &= tied - 1, --ties) above |= tied & -tied;
+      for (; above; above &= above - 1) *next++ = positions_[first + __builtin_ctzll(above)];
     }
     return positions_;
   }
@@ -78,31 +83,47 @@ class Selector {
     }
   }
 
-  CT_INLINE int32_t threshold(int count, int32_t low, int slack) const {
-    return find_threshold([&](int32_t key) { return count_above(count, key - 1); }, low, most_, k_,
-                          slack, unused_bits_);
+  template <class Prefetch>
+  CT_INLINE int32_t threshold(int count, int32_t low, int slack, Prefetch& prefetch) const {
+    const auto count_at_least = [&](int32_t key) {
+      prefetch.tick();
+      prefetch.tick();
+      return count_above(count, key - 1);
+    };
+    return find_threshold(count_at_least, low, most_, k_, slack, unused_bits_);
   }
 
   // Lists the positions that reach `bound`. Of zeros, only the first k positions can be chosen.
   template <class Prefetch>
   CT_INLINE int collect(int32_t bound, Prefetch& prefetch) {
     const Ints below = Ints{} + greater(bound - 1, 0);
-    const int forced = bound == 0 ? k_ : 0;
-    int32_t* next = positions_;
-    for (int first = 0; first < padded_; first += 64) {
-      uint64_t mask = first < forced ? positions_below(forced, first) : 0;
+    const float* const tile = tile_;
+    int32_t* const masks = keys_;
+    const int words = padded_ / 64;
+    for (int word = 0; word < words; ++word) {
+      uint64_t mask = 0;
+#pragma GCC unroll 16
       for (int i = 0; i < 64; i += kLanes) {
-        mask |= uint64_t{greater_mask(magnitude(load(tile_ + first + i)), below)} << i;
+        mask |= uint64_t{greater_mask(magnitude(load(tile + 64 * word + i)), below)} << i;
       }
+      if (bound == 0) mask |= positions_below(k_, 64 * word);
+      memcpy(masks + 2 * word, &mask, sizeof mask);
       prefetch.tick();
-      // Most words hold two candidates at most. Writing two regardless saves a mispredicted branch.
-      for (int turn = 0; turn < 2; ++turn) {
-        *next = first + __builtin_ctzll(mask | uint64_t{1} << 63);
-        next += mask != 0;
-        mask &= mask - 1;
-      }
-      for (; mask; mask &= mask - 1) *next++ = first + __builtin_ctzll(mask);
     }
+    int32_t* next = positions_;
+    const auto fetch = [masks](int64_t word) {
+      uint64_t mask;
+      memcpy(&mask, masks + 2 * word, sizeof mask);
+      return mask;
+    };
+    for_fetched(words, fetch, [&](int word, uint64_t mask) {
+      // Few words hold more than three. Writing three regardless saves a mispredicted branch.
+      int32_t* slot = next;
+      next += __builtin_popcountll(mask);
+      for (int turn = 0; turn < 3; ++turn, mask &= mask - 1) *slot++ = 64 * word + lowest_bit(mask);
+      for (; mask; mask &= mask - 1) *slot++ = 64 * word + lowest_bit(mask);
+      if (word % 2) prefetch.tick();
+    });
     return static_cast<int>(next - positions_);
   }
 
@@ -119,10 +140,12 @@ CT_INLINE void write_row(const SparseRows& rows, const Block& block, int row, co
                          const int32_t* chosen) {
   uint16_t* const offsets = rows.offsets + rows.start(block, row);
   T* const values = static_cast<T*>(rows.values) + rows.start(block, row);
-  for (int j = 0, k = rows.kept_in(block); j < k; ++j) {
-    offsets[j] = static_cast<uint16_t>(chosen[j]);
-    values[j] = narrow<T>(tile[chosen[j]]);
-  }
+  for_vectors(0, rows.kept_in(block), [&](int j, auto count) {
+    const Words picked = words_from(
+        [&](int lane) { return bits_of(tile[chosen[j + (lane < count ? lane : 0)]]); });
+    store_raw(offsets + j, narrow_words(load_raw<Words>(chosen + j)), count);
+    store(values + j, round_to<T>(Floats(picked)), count);
+  });
 }
 
 }  // namespace cuda_tools::CT_BACKEND

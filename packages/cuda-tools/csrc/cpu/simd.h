@@ -41,6 +41,17 @@ CT_INLINE Floats shuffle(Floats a, Floats b, Pick pick) {
   return shuffle_lanes(a, b, pick, std::make_index_sequence<kLanes>{});
 }
 
+// Lane i of the result is lane indices[i] % kLanes of the table.
+CT_INLINE Floats permute(Floats table, Words indices) {
+#if defined(__AVX512F__)
+  return _mm512_permutexvar_ps(__m512i(indices), table);
+#else
+  Floats picked;
+  for (int lane = 0; lane < kLanes; ++lane) picked[lane] = table[indices[lane] % kLanes];
+  return picked;
+#endif
+}
+
 template <class Value, size_t... lane>
 CT_INLINE Words build_lanes(Value value, std::index_sequence<lane...>) {
   return Words{static_cast<uint32_t>(value(lane))...};
@@ -94,6 +105,15 @@ CT_INLINE uint32_t greater_mask(Ints a, Ints b) {
 #endif
 }
 
+// Unspecified for zero.
+CT_INLINE int lowest_bit(uint64_t mask) {
+#if defined(__BMI__)
+  return static_cast<int>(_tzcnt_u64(mask));
+#else
+  return __builtin_ctzll(mask | uint64_t{1} << 63);
+#endif
+}
+
 // kLanes codes from kLanes / 2 bytes, high nibble first. Bits above a code are unspecified.
 CT_INLINE Words unpack_nibbles(const uint8_t* bytes) {
   uint64_t packed = 0;
@@ -125,6 +145,58 @@ CT_INLINE void pack_nibbles(Words codes, uint8_t* bytes) {
   memcpy(bytes, &word, 4);
 #else
   for (int pair = 0; pair < kLanes / 2; ++pair) bytes[pair] = static_cast<uint8_t>(pairs[pair]);
+#endif
+}
+
+// The same for four vectors, which can share the narrowing steps.
+CT_INLINE void pack_nibbles(const Words (&codes)[4], uint8_t* bytes) {
+#if defined(__AVX512F__)
+  const __m512i low = _mm512_packus_epi32(__m512i(codes[0]), __m512i(codes[1]));
+  const __m512i high = _mm512_packus_epi32(__m512i(codes[2]), __m512i(codes[3]));
+  const Words order = words_from([](int lane) { return lane % 4 * 4 + lane / 4; });
+  const __m512i all = _mm512_permutexvar_epi32(__m512i(order), _mm512_packus_epi16(low, high));
+  const __m512i pairs = _mm512_maddubs_epi16(all, _mm512_set1_epi16(0x0110));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(bytes), _mm512_cvtepi16_epi8(pairs));
+#elif defined(__AVX2__)
+  const __m256i low = _mm256_packus_epi32(__m256i(codes[0]), __m256i(codes[1]));
+  const __m256i high = _mm256_packus_epi32(__m256i(codes[2]), __m256i(codes[3]));
+  const __m256i pairs = _mm256_maddubs_epi16(_mm256_packus_epi16(low, high), _mm256_set1_epi16(0x0110));
+  const __m256i packed = _mm256_packus_epi16(pairs, pairs);
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(bytes),
+                   _mm_unpacklo_epi16(_mm256_castsi256_si128(packed), _mm256_extracti128_si256(packed, 1)));
+#elif defined(__SSE2__)
+  const __m128i all = _mm_packus_epi16(_mm_packs_epi32(__m128i(codes[0]), __m128i(codes[1])),
+                                       _mm_packs_epi32(__m128i(codes[2]), __m128i(codes[3])));
+  const __m128i pairs = _mm_srli_epi16(_mm_mullo_epi16(all, _mm_set1_epi16(0x1001)), 8);
+  _mm_storel_epi64(reinterpret_cast<__m128i*>(bytes), _mm_packus_epi16(pairs, pairs));
+#else
+  for (int i = 0; i < 4; ++i) pack_nibbles(codes[i], bytes + i * kLanes / 2);
+#endif
+}
+
+// The first bytes of a vector, with zeros after them. No other memory is touched.
+template <class V>
+CT_INLINE V load_bytes(const void* source, int bytes) {
+  V x{};
+#if defined(__AVX512F__)
+  const __m512i all = _mm512_maskz_loadu_epi8(_bzhi_u64(~uint64_t{0}, bytes), source);
+  memcpy(&x, &all, sizeof x);
+#else
+  memcpy(&x, source, bytes);
+#endif
+  return x;
+}
+
+template <class V>
+CT_INLINE void store_bytes(void* target, V x, int bytes) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof x == 64) {
+    _mm512_mask_storeu_epi8(target, _bzhi_u64(~uint64_t{0}, bytes), __m512i(x));
+  } else {
+    _mm256_mask_storeu_epi8(target, _bzhi_u32(~0u, bytes), __m256i(x));
+  }
+#else
+  memcpy(target, &x, bytes);
 #endif
 }
 

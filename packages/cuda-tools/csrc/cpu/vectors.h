@@ -14,14 +14,16 @@ using Whole = std::integral_constant<int, kLanes>;
 // Lanes past `count` are zero.
 template <class V, class T, class Count = Whole>
 CT_INLINE V load_raw(const T* source, Count count = {}) {
-  V x{};
-  memcpy(&x, source, count * sizeof(T));
+  if constexpr (!std::is_same_v<Count, Whole>) return load_bytes<V>(source, count * sizeof(T));
+  V x;
+  memcpy(&x, source, sizeof x);
   return x;
 }
 
 template <class V, class T, class Count = Whole>
 CT_INLINE void store_raw(T* target, V x, Count count = {}) {
-  memcpy(target, &x, count * sizeof(T));
+  if constexpr (!std::is_same_v<Count, Whole>) return store_bytes(target, x, count * sizeof(T));
+  memcpy(target, &x, sizeof x);
 }
 
 template <class T, class Count = Whole>
@@ -63,6 +65,30 @@ CT_INLINE void for_vectors(int begin, int end, Body&& body) {
   int i = begin;
   for (; i + kLanes <= end; i += kLanes) body(i, Whole{});
   if (__builtin_expect(i < end, 0)) body(i, end - i);
+}
+
+// Calls use(i, fetch(i)) for i below `count`, with eight fetches ahead of their uses. It is for uses
+// that store to fetched addresses. Where speculative store bypass is off, as on many cloud machines,
+// a load waits for all earlier store addresses, and the plain loop is three times slower.
+template <class Fetch, class Use, class AfterBatch>
+CT_INLINE void for_fetched(int count, Fetch fetch, Use use, AfterBatch after_batch) {
+  constexpr int kBatch = 8;
+  int64_t first = 0;
+  for (; first + kBatch <= count; first += kBatch) {
+    decltype(fetch(0)) fetched[kBatch];
+#pragma GCC unroll 8
+    for (int i = 0; i < kBatch; ++i) fetched[i] = fetch(first + i);
+    asm volatile("" ::: "memory");
+#pragma GCC unroll 8
+    for (int i = 0; i < kBatch; ++i) use(first + i, fetched[i]);
+    after_batch();
+  }
+  for (; first < count; ++first) use(first, fetch(first));
+}
+
+template <class Fetch, class Use>
+CT_INLINE void for_fetched(int count, Fetch fetch, Use use) {
+  for_fetched(count, fetch, use, [] {});
 }
 
 CT_INLINE Floats even_lanes(Floats a, Floats b) {

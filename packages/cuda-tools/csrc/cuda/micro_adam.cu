@@ -127,6 +127,7 @@ class BlockStep {
 #pragma unroll
               for (int j = 0; j < kWidth; ++j) {
                 float& x = pack.lane[j];
+                x = round_to<ErrorPrecision<G>>(x);
                 x = kCareful
                         ? add_error_carefully<G>(inputs.gradient[j], x, gradient_squares_, non_finite)
                         : add_error<G>(inputs.gradient[j], x);

@@ -22,7 +22,7 @@ inline namespace emulated_cuda {
 
 struct dim3 {
   unsigned x;
-  explicit dim3(unsigned x = 1) : x(x) {}
+  dim3(unsigned x = 1) : x(x) {}
 };
 struct alignas(16) uint4 {
   uint32_t x, y, z, w;
