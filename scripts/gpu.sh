@@ -11,7 +11,7 @@ CUDA_TOOLS_CUDA=ON CUDA_TOOLS_ARCHITECTURES=native CUDA_TOOLS_EMULATION=OFF \
   python -m pip install -q --no-index --no-build-isolation --no-deps --upgrade --target $out/site \
   -C build-dir="$PWD/$out/cmake" packages/cuda-tools
 PYTHONPATH=$(printf "$PWD/%s:" $out/site packages/micro-adam/src)${PYTHONPATH:-}
-export PYTHONPATH PYTHONUNBUFFERED=1
+export PYTHONPATH PYTHONUNBUFFERED=1 OMP_NUM_THREADS=2  # five processes share the cores
 
 pytest=(python -m pytest -q -m gpu -p no:cacheprovider --tb=short)
 declare -A jobs

@@ -20,9 +20,21 @@ CT_INLINE F clamp_or_poison(F x) {
   return is_finite(x) ? clamp_for_coding(x) : splat<F>(INFINITY);
 }
 
+// The correctly rounded quotient, from the correctly rounded inverse and one correction by the exact
+// remainder (Markstein, 1990). The remainder must neither underflow nor overflow.
+template <class F>
+CT_INLINE F divide_by_inverse(F dividend, F divisor, F inverse) {
+  const F estimate = dividend * inverse;
+  return Lanes<F>::fma(Lanes<F>::fma(-estimate, divisor, dividend), inverse, estimate);
+}
+
 template <class F>
 CT_INLINE F step_between(F lo, F hi) {
-  return (hi - lo) / 15.0f;
+  if constexpr (Lanes<F>::has_fma) {
+    return divide_by_inverse(hi - lo, splat<F>(15.0f), splat<F>(1.0f / 15.0f));
+  } else {
+    return (hi - lo) / 15.0f;
+  }
 }
 
 template <class F>
@@ -45,21 +57,17 @@ CT_INLINE Bits<F> code_by_division(F x, const Range<F>& range) {
   return Lanes<F>::floor_nibble(scaled >= 0.0f ? lesser(scaled, splat<F>(15.0f)) : F{});
 }
 
-// Whether `code_by_inverse` applies: its remainder must neither underflow nor overflow.
+// Whether `code_by_inverse` applies.
 template <class F>
 CT_INLINE auto has_usable_inverse(const Range<F>& range) {
   return (range.step == 0.0f) | ((range.step >= 0x1p-96f) & (range.step < kLargestCoded));
 }
 
-// The same code without a division. One correction by the exact remainder turns the product with
-// the rounded inverse into the correctly rounded quotient (Markstein, 1990).
+// The same code without a division.
 template <class F>
 CT_INLINE Bits<F> code_by_inverse(F x, const Range<F>& range) {
   if constexpr (Lanes<F>::has_fma) {
-    const F distance = x - range.lo;
-    const F estimate = distance * range.inverse;
-    const F remainder = Lanes<F>::fma(-estimate, range.step, distance);
-    return Lanes<F>::floor_nibble(Lanes<F>::fma(remainder, range.inverse, estimate) + 0.5f);
+    return Lanes<F>::floor_nibble(divide_by_inverse(x - range.lo, range.step, range.inverse) + 0.5f);
   } else {
     return code_by_division(x, range);
   }

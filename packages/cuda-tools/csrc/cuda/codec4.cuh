@@ -39,7 +39,7 @@ class CodedBlock {
   // Whether the block is made of aligned runs of 32 elements, each within one segment.
   CT_DEVICE bool has_whole_runs() const {
     const int sizes = segments_.size | segments_.shift | block_.length;
-    return sizes % 32 == 0 && parity_ == 0 && reinterpret_cast<uintptr_t>(codes_) % 16 == 0;
+    return sizes % 32 == 0 && parity_ == 0 && is_aligned(codes_);
   }
 
   // Eight at a time needs `has_whole_runs`.
@@ -52,9 +52,9 @@ class CodedBlock {
   }
 
   // With kLevels, the level of each element goes to `levels`, and `shrink` applies.
-  template <bool kLevels>
+  template <bool kLevels, bool kKnownWhole = false>
   CT_DEVICE void encode(Tile tile, Tile levels = {}, Shrink shrink = {}) const {
-    if (has_whole_runs()) {
+    if (kKnownWhole || has_whole_runs()) {
       encode_segments<32, kLevels>(tile, levels, shrink);
     } else {
       encode_segments<1, kLevels>(tile, levels, shrink);
@@ -65,7 +65,8 @@ class CodedBlock {
   // A team of neighbouring threads takes each segment, so shuffles suffice to find its extent.
   template <int kWidth, bool kLevels>
   CT_DEVICE void encode_segments(Tile tile, Tile levels, Shrink shrink) const {
-    const int team_bits = lesser(31 - __clz(segments_.size / greater(kWidth, 2)), 5);
+    const int units = segments_.size / greater(kWidth, 2);
+    const int team_bits = (units >= 2) + (units >= 4) + (units >= 8) + (units >= 16) + (units >= 32);
     const int team = 1 << team_bits, member = thread_index() & (team - 1);
     for (int first = 0; first < segments_.count; first += kThreads >> team_bits) {
       const int segment = first + (thread_index() >> team_bits);

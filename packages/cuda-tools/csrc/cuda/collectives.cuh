@@ -16,7 +16,32 @@ constexpr int kThreads = 128;
 constexpr int kWarpSize = 32;
 constexpr unsigned kWholeWarp = 0xFFFFFFFFu;
 
-CT_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
+CT_DEVICE int thread_index() { return static_cast<int>(threadIdx.x % kThreads); }
+CT_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
+
+// The warp that does a block's serial work. It varies, to spread that over the four schedulers.
+CT_DEVICE bool in_lead_warp() {
+  return threadIdx.x / kWarpSize == blockIdx.x * 0x9E3779B1u >> 30;
+}
+
+// Calls body(i) for i = first, first + kStride, ... below `end`, kUnroll at a time. Unlike the plain
+// loop, this one leaves no control flow when `end` is a constant that one turn covers.
+template <int kStride, int kUnroll, class Body>
+CT_DEVICE void for_strided(int first, int end, Body&& body) {
+#pragma unroll 1
+  for (int start = 0; start < end; start += kStride * kUnroll) {
+#pragma unroll
+    for (int turn = 0; turn < kUnroll; ++turn) {
+      const int i = start + turn * kStride + first;
+      if (i < end) body(i);
+    }
+  }
+}
+
+template <int kUnroll = 1, class Body>
+CT_DEVICE void for_threads(int count, Body&& body) {
+  for_strided<kThreads, kUnroll>(thread_index(), count, body);
+}
 
 // A barrier must separate two uses of the same storage.
 class Collectives {

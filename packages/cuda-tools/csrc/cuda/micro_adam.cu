@@ -34,18 +34,37 @@ struct Batch {
   int64_t* non_finite;
   int32_t count;
   Pass pass;
+  bool usual[kCapacity];
   MicroAdamTensor tensors[kCapacity];
 };
 
-template <bool kErrorTiles>
+// Nearly all blocks have the default sizes and aligned, contiguous tensors. Their code is built
+// again with those sizes as constants, which removes most index arithmetic and loop control.
+enum class Variant { usual, plain, error_tiles };
+constexpr int kUsualLength = 4096, kUsualKept = 41, kUsualQuantSize = 64;
+
+bool has_usual_blocks(const MicroAdamTensor& tensor) {
+  return tensor.window.tiling.size == kUsualLength && tensor.window.kept == kUsualKept &&
+         tensor.error.quant_size == kUsualQuantSize && tensor.weight.contiguous() &&
+         tensor.gradient.contiguous() && is_aligned(tensor.weight.data) &&
+         is_aligned(tensor.gradient.data) && is_aligned(tensor.error.codes);
+}
+
+template <Variant kVariant>
 class BlockStep {
+  static constexpr bool kUsual = kVariant == Variant::usual;
+  static constexpr bool kErrorTiles = kVariant == Variant::error_tiles;
+
  public:
-  CT_DEVICE BlockStep(const Batch& batch, const MicroAdamTensor& tensor, Block block, char* scratch)
+  CT_DEVICE BlockStep(const Batch& batch, const MicroAdamTensor& tensor, const CodedVector& error,
+                      Block block, char* scratch)
       : batch_(batch),
         tensor_(tensor),
         block_(block),
-        coded_(tensor.error, block, batch.pass),
-        k_(tensor.window.kept_in(block)),
+        pass_(kUsual ? Pass::main : batch.pass),
+        coded_(error, block, pass_),
+        k_(kUsual ? kUsualKept : tensor.window.kept_in(block)),
+        window_start_(tensor.window.start(block)),
         error_{reinterpret_cast<float*>(scratch)},
         levels_{reinterpret_cast<float*>(scratch + batch.layout.levels)},
         update_{reinterpret_cast<float*>(scratch + (kErrorTiles ? batch.layout.update : 0))},
@@ -53,7 +72,7 @@ class BlockStep {
         spare_(scratch + batch.layout.spare) {}
 
   CT_DEVICE void run() {
-    const bool surveying = batch_.pass == Pass::survey;
+    const bool surveying = pass_ == Pass::survey;
     const Selector selector(error_, block_.length, k_, unused_bits(tensor_.gradient.dtype), spare_);
     prefetch(tensor_.gradient, block_);
     fetch_window();
@@ -64,10 +83,12 @@ class BlockStep {
       __syncthreads();
       if (selector.survey() <= kLargestCodedBits) break;
     }
+#ifndef NOPF
     if (!surveying) prefetch(tensor_.weight, block_);
+#endif
     selector.select([&](int rank, int position) { move_to_window(rank, position); });
     __syncthreads();
-    coded_.encode<kErrorTiles>(error_, levels_, tensor_.rule.shrink);
+    coded_.encode<kErrorTiles, kUsual>(error_, levels_, tensor_.rule.shrink);
     if (surveying) return;
     __syncthreads();
     rebuild_update();
@@ -87,12 +108,15 @@ class BlockStep {
 
   CT_DEVICE void fetch_window() const {
     const SparseRows& window = tensor_.window;
-    const uint16_t* const offsets = window.offsets + window.start(block_);
-    const BFloat16* const values = static_cast<BFloat16*>(window.values) + window.start(block_);
-#pragma unroll 4
-    for (int entry = thread_index(); entry < entry_count(); entry += kThreads) {
-      entries_[entry] = entry_of(clamp_offset(offsets[entry], block_), values[entry]);
-    }
+    const uint16_t* const offsets = window.offsets + window_start_;
+    const BFloat16* const values = static_cast<BFloat16*>(window.values) + window_start_;
+    struct Entry {
+      uint16_t offset;
+      BFloat16 value;
+    };
+    for_packs<1, 4>(
+        entry_count(), [&](int entry) { return Entry{offsets[entry], values[entry]}; },
+        [&](int i, Entry entry) { entries_[i] = entry_of(clamp_offset(entry.offset, block_), entry.value); });
   }
 
   CT_DEVICE void move_to_window(int rank, int position) const {
@@ -101,8 +125,8 @@ class BlockStep {
     const BFloat16 value = narrow<BFloat16>(error_[position]);
     error_[position] = 0.0f;
     entries_[entry] = entry_of(position, value);
-    window.offsets[window.start(block_) + entry] = static_cast<uint16_t>(position);
-    static_cast<BFloat16*>(window.values)[window.start(block_) + entry] = value;
+    window.offsets[window_start_ + entry] = static_cast<uint16_t>(position);
+    static_cast<BFloat16*>(window.values)[window_start_ + entry] = value;
   }
 
   template <bool kCareful>
@@ -116,7 +140,7 @@ class BlockStep {
           Stored<G, kWidth> gradient;
           CodePack<kWidth> codes;
         };
-        for_packs<kWidth, kCareful ? 1 : 8 / sizeof(G)>(
+        for_packs<kWidth, kCareful || kWidth == 1 ? 1 : 8 / sizeof(G)>(
             block_.length,
             [&](int i) {
               return Inputs{Stored<G, kWidth>::load(tensor_.gradient, block_.begin + i),
@@ -135,10 +159,10 @@ class BlockStep {
               error_.store(i, pack);
             });
       };
-      const bool packs = coded_.has_whole_runs() && allows_packs(tensor_.gradient, block_);
+      const bool packs = kUsual || (coded_.has_whole_runs() && allows_packs(tensor_.gradient, block_));
       packs ? correct(Width<8>{}) : correct(Width<1>{});
     });
-    if (non_finite && batch_.pass != Pass::survey) {
+    if (non_finite && pass_ != Pass::survey) {
       atomicAdd(reinterpret_cast<unsigned long long*>(batch_.non_finite),
                 static_cast<unsigned long long>(non_finite));
     }
@@ -151,31 +175,37 @@ class BlockStep {
       return reinterpret_cast<int*>(&update_[position_of(entry)]);
     };
     // Of the entries at one position, any one comes to own its moments. The tile records which.
-    for (int entry = thread_index(); entry < entry_count(); entry += kThreads) {
+    for_threads<4>(entry_count(), [&](int entry) {
       atomicExch(owner(entries_[entry]), entry);
       moments[entry] = make_float2(0, 0);
-    }
-    // Positions within a row are distinct, so a barrier between rows fixes the order of the sums.
-    MomentWeights weights = tensor_.rule.newest;
-    for (int age = 0, row = tensor_.newest_row; age < tensor_.filled_rows; ++age) {
-      __syncthreads();
-      for (int j = thread_index(); j < k_; j += kThreads) {
-        const uint32_t entry = entries_[row * k_ + j];
-        const float value = value_of(entry);
-        float2& sums = moments[*owner(entry)];
-        sums = make_float2(sums.x + value * weights.first, sums.y + value * weights.second * value);
-      }
-      weights.age(tensor_.rule.betas);
-      row = tensor_.row_before(row);
-    }
+    });
     __syncthreads();
+    // Positions within a row are distinct, so a barrier between rows fixes the order of the sums.
+    // One warp is enough for short rows, and its barriers are cheaper.
+    if (!kUsual || in_lead_warp()) {
+      MomentWeights weights = tensor_.rule.newest;
+#pragma unroll 1
+      for (int age = 0, row = tensor_.newest_row; age < tensor_.filled_rows; ++age) {
+        const auto add = [&](int j) {
+          const uint32_t entry = entries_[row * k_ + j];
+          const float value = value_of(entry);
+          float2& sums = moments[*owner(entry)];
+          sums = make_float2(sums.x + value * weights.first, sums.y + value * weights.second * value);
+        };
+        kUsual ? for_strided<kWarpSize, 2>(lane_index(), k_, add) : for_threads(k_, add);
+        kUsual ? __syncwarp() : __syncthreads();
+        weights.age(tensor_.rule.betas);
+        row = tensor_.row_before(row);
+      }
+    }
+    if (kUsual) __syncthreads();
     update_.clear(block_.length);
     __syncthreads();
-    for (int entry = thread_index(); entry < entry_count(); entry += kThreads) {
+    for_threads(entry_count(), [&](int entry) {
       const float2 sums = moments[entry];
-      if (sums.x == 0.0f) continue;  // as for every entry that owns nothing
+      if (sums.x == 0.0f) return;  // as for every entry that owns nothing
       update_[position_of(entries_[entry])] = update_from_moments(sums.x, sums.y, tensor_.rule);
-    }
+    });
   }
 
   CT_DEVICE void move_weights() const {
@@ -184,10 +214,10 @@ class BlockStep {
     float sums[kStatistics] = {gradient_squares_};
     with_weight_format(tensor_, [&](auto tag, auto stochastic) {
       using W = decltype(tag);
-      with_pack_width<W>(tensor_.weight, block_, [&](auto width) {
+      with_pack_width<W, kUsual>(tensor_.weight, block_, [&](auto width) {
         constexpr int kWidth = decltype(width)::value;
         using Weights = Stored<W, kWidth>;
-        for_packs<kWidth, kErrorTiles ? 2 : 4>(
+        for_packs<kWidth, kWidth == 1 ? 1 : kErrorTiles ? 2 : 4>(
             block_.length, [&](int i) { return Weights::load(tensor_.weight, block_.begin + i); },
             [&](int i, const Weights& weights) {
               Pack<kWidth> pack = update_.load<kWidth>(i), exact, levels;
@@ -207,6 +237,12 @@ class BlockStep {
                     weights[j], update, kErrorTiles ? &error : nullptr,
                     static_cast<uint32_t>(block_.begin) + i + j, rule);
               }
+#ifdef SKIP
+              bool changed = kErrorTiles || kWidth == 1 || sizeof(W) == 2;
+#pragma unroll
+              for (int j = 0; j < kWidth; ++j) changed |= pack.lane[j] != weights[j];
+              if (changed)
+#endif
               Weights::store(tensor_.weight, block_.begin + i, pack);
             });
       });
@@ -226,8 +262,10 @@ class BlockStep {
   const Batch& batch_;
   const MicroAdamTensor& tensor_;
   const Block block_;
+  const Pass pass_;
   const CodedBlock coded_;
   const int k_;
+  const int64_t window_start_;
   const Tile error_, levels_, update_;
   uint32_t* const entries_;
   char* const spare_;  // the selector's, then the moments, then the statistics' reduction
@@ -253,9 +291,18 @@ __global__ void __launch_bounds__(kThreads, kPlain ? kResidentBlocks : 3)
     const MicroAdamTensor& tensor = batch.tensors[which];
     const Tiling& tiling = tensor.window.tiling;
     const Block block = tiling.block(index - batch.ends[which] + tiling.count);
-    if (!tensor.error.takes_part(batch.pass, block.index)) continue;
-    if (batch.pass != Pass::merge) {
-      BlockStep<!kPlain>(batch, tensor, block, scratch.get<kPlain>()).run();
+    char* const memory = scratch.get<kPlain>();
+    if (kPlain && batch.usual[which] && block.length == kUsualLength) {
+      const CodedVector& error = tensor.error;
+      const auto known = CodedVector::of(error.codes, error.lo, error.hi, kUsualQuantSize,
+                                         Tiling::of(kUsualLength, kUsualLength));
+      const Block whole{block.index, block.index * kUsualLength, kUsualLength};
+      BlockStep<Variant::usual>(batch, tensor, known, whole, memory).run();
+    } else if (!tensor.error.takes_part(batch.pass, block.index)) {
+      continue;
+    } else if (batch.pass != Pass::merge) {
+      constexpr Variant kVariant = kPlain ? Variant::plain : Variant::error_tiles;
+      BlockStep<kVariant>(batch, tensor, tensor.error, block, memory).run();
     } else if (thread_index() == 0) {
       tensor.error.merge_edges(tiling, block);
     }
@@ -277,6 +324,7 @@ void micro_adam(const Context& context, const MicroAdamArguments& args, Pass pas
     for (int i = 0; i < batch.count; ++i) {
       const MicroAdamTensor& tensor = batch.tensors[i] = args.tensors[first + i];
       needs.include(tensor);
+      batch.usual[i] = pass == Pass::main && has_usual_blocks(tensor);
       batch.ends[i] = blocks += tensor.window.tiling.count;
     }
     needs.error_tiles |= !launcher.fits_shared_memory(Layout::of(needs).bytes);

@@ -1,7 +1,7 @@
 // Exact top-k of one tile. common/selection.h describes the method.
 //
 // All threads find the group maxima and list the candidates. The two bisections are short, so the
-// first warp does them alone, with no barrier between their steps.
+// lead warp does them alone, with no barrier between their steps.
 #pragma once
 
 #include "common/backend.h"
@@ -37,43 +37,45 @@ class Selector {
   CT_DEVICE int32_t survey() const {
     const int rounds = divide_up(3 * k_, kThreads), groups = rounds * kThreads;
     const int padded = round_up(length_, 4);
-    for (int group = thread_index(); group < groups; group += kThreads) {
+    for_threads(groups, [&](int group) {
       int32_t most = 0;
-#pragma unroll 4
-      for (int i = 4 * group; i < padded; i += 4 * groups) {
-        const Pack<4> quad = tile_.load<4>(i);
+#pragma unroll 8
+      for (int start = 0; start < padded; start += 4 * groups) {
+        if (start + 4 * group >= padded) break;
+        const Pack<4> quad = tile_.load<4>(start + 4 * group);
 #pragma unroll
         for (float x : quad.lane) most = greater(most, magnitude(x));
       }
       keys_[group] = bit_cast<float>(most);
-    }
+    });
     __syncthreads();
-    if (thread_index() < kWarpSize) {
+    if (in_lead_warp()) {
       int32_t least = INT32_MAX, most = 0;
-      for_keys(ListedKeys{keys_}, groups, [&](int32_t key) {
+      const WarpKeys<ListedKeys> maxima({keys_}, groups);
+      maxima.for_each([&](int32_t key) {
         least = lesser(least, key);
         most = greater(most, key);
       });
       most = __reduce_max_sync(kWholeWarp, most);
       least = __reduce_min_sync(kWholeWarp, least);
-      const int32_t bound = threshold(ListedKeys{keys_}, groups, least, most, k_ / 4);
-      if (thread_index() == 0) shared_.bound = bound, shared_.most = most;
+      const int32_t bound = threshold(maxima, least, most, k_ / 4);
+      if (lane_index() == 0) shared_.bound = bound, shared_.most = most;
     }
     __syncthreads();
     return shared_.most;
   }
 
-  // After `survey`: threads of the first warp call emit(rank, position) for the k chosen positions,
+  // After `survey`: threads of the lead warp call emit(rank, position) for the k chosen positions,
   // ranked in ascending order. Ties go to the lower position. No barrier follows.
   template <class Emit>
   CT_DEVICE void select(Emit&& emit) const {
     const int count = collect();
     __syncthreads();
-    if (thread_index() >= kWarpSize) return;
+    if (!in_lead_warp()) return;
     if (count + 3 > capacity(k_)) return choose(tile_, length_, emit);
-    for (int j = thread_index(); j < round_up(count, 4); j += kWarpSize) {
+    for_strided<kWarpSize, 1>(lane_index(), round_up(count, 4), [&](int j) {
       keys_[j] = j < count ? tile_[positions_[j]] : 0.0f;
-    }
+    });
     __syncwarp();
     choose(ListedKeys{keys_}, count, [&](int rank, int j) { emit(rank, positions_[j]); });
   }
@@ -89,34 +91,55 @@ class Selector {
     CT_DEVICE const float& operator[](int i) const { return data[i]; }
   };
 
-  // One warp visits `count` keys, and the zeros that pad them to a multiple of four.
-  template <class Keys, class Visit>
-  static CT_DEVICE void for_keys(Keys keys, int count, Visit&& visit) {
-#pragma unroll 1
-    for (int i = 4 * thread_index(); i < count; i += 4 * kWarpSize) {
-      const float4 quad = *reinterpret_cast<const float4*>(&keys[i]);
-      visit(magnitude(quad.x)), visit(magnitude(quad.y));
-      visit(magnitude(quad.z)), visit(magnitude(quad.w));
+  // One warp's view of `count` keys and the zeros that pad them to a multiple of four. The first
+  // 128, which usually are all, stay in registers.
+  template <class Keys>
+  struct WarpKeys {
+    Keys keys;
+    int count;
+    int32_t held[4];
+
+    CT_DEVICE WarpKeys(Keys keys, int count) : keys(keys), count(count), held{} {
+      if (4 * lane_index() < count) read(4 * lane_index(), held);
     }
-  }
+
+    CT_DEVICE void read(int i, int32_t (&magnitudes)[4]) const {
+      const float4 quad = *reinterpret_cast<const float4*>(&keys[i]);
+      magnitudes[0] = magnitude(quad.x), magnitudes[1] = magnitude(quad.y);
+      magnitudes[2] = magnitude(quad.z), magnitudes[3] = magnitude(quad.w);
+    }
+
+    template <class Visit>
+    CT_DEVICE void for_each(Visit&& visit) const {
+#pragma unroll
+      for (int32_t key : held) visit(key);
+      if (count <= 4 * kWarpSize) return;
+#pragma unroll 1
+      for (int i = 4 * (kWarpSize + lane_index()); i < count; i += 4 * kWarpSize) {
+        int32_t more[4];
+        read(i, more);
+#pragma unroll
+        for (int32_t key : more) visit(key);
+      }
+    }
+
+    // For a limit that is not negative.
+    CT_DEVICE int count_above(int32_t limit) const {
+      int above = 0;
+      for_each([&](int32_t key) { above += static_cast<uint32_t>(limit - key) >> 31; });
+      return __reduce_add_sync(kWholeWarp, above);
+    }
+  };
 
   template <class Keys>
-  static CT_DEVICE int count_above(Keys keys, int count, int32_t limit) {
-    int above = 0;
-    for_keys(keys, count, [&](int32_t key) { above += key > limit; });
-    return __reduce_add_sync(kWholeWarp, above);
-  }
-
-  template <class Keys>
-  CT_DEVICE int32_t threshold(Keys keys, int count, int32_t low, int32_t high, int slack) const {
-    return find_threshold([&](int32_t key) { return count_above(keys, count, key - 1); }, low, high,
-                          k_, slack, unused_bits_);
+  CT_DEVICE int32_t threshold(const WarpKeys<Keys>& keys, int32_t low, int32_t high, int slack) const {
+    return find_threshold([&](int32_t key) { return keys.count_above(key - 1); }, low, high, k_,
+                          slack, unused_bits_);
   }
 
   // Lists the positions that reach the bound. Of zeros, only the first k positions can be chosen.
   CT_DEVICE int collect() const {
     const float bound = bit_cast<float>(greater(shared_.bound, 1));
-    const int forced = shared_.bound == 0 ? k_ : 0;
     int count = 0;
     for (int start = 0; start < length_; start += 32 * kThreads) {
       if (start) __syncthreads();
@@ -128,12 +151,14 @@ class Selector {
         for (int j = 0; j < 32; ++j) {
           if (!(fabsf(run.lane[j]) < bound)) mask |= 1u << j;  // NaN counts
         }
-        mask = (mask | positions_below(forced, first)) & positions_below(length_, first);
+        if (shared_.bound == 0) mask |= positions_below(k_, first);
+        if (length_ % 32) mask &= positions_below(length_, first);
       }
       int total;
       int next = count + shared_.collectives.exclusive_sum(__popc(mask), total);
       count += total;
       if (count > capacity(k_)) break;
+#pragma unroll 1
       for (; mask; mask &= mask - 1) positions_[next++] = first + __ffs(mask) - 1;
     }
     return count;
@@ -141,11 +166,13 @@ class Selector {
 
   template <class Keys, class Emit>
   CT_DEVICE void choose(Keys keys, int count, Emit&& emit) const {
-    const int32_t cut = threshold(keys, count, shared_.bound, shared_.most, 0);
-    const uint32_t lower_lanes = (1u << thread_index()) - 1;
-    int ties = k_ - count_above(keys, count, cut);
+    const WarpKeys<Keys> candidates(keys, count);
+    const int32_t cut = threshold(candidates, shared_.bound, shared_.most, 0);
+    const uint32_t lower_lanes = (1u << lane_index()) - 1;
+    int ties = k_ - candidates.count_above(cut);
     __syncwarp();  // `emit` may change the tile
-    for (int j = thread_index(), rank = 0; rank < k_; j += kWarpSize) {
+#pragma unroll 1
+    for (int j = lane_index(), rank = 0; rank < k_; j += kWarpSize) {
       const int32_t key = j < count ? magnitude(keys[j]) : -1;
       const uint32_t tied = __ballot_sync(kWholeWarp, key == cut);
       const bool taken = key > cut || (key == cut && __popc(tied & lower_lanes) < ties);

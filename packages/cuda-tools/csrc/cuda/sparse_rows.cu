@@ -36,9 +36,10 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
       const uint16_t* const offsets = rows.offsets + rows.start(block);
       T* const values = static_cast<T*>(rows.values) + rows.start(block);
       const int entries = rows.rows * rows.kept_in(block);
-      for (int entry = thread_index(); entry < entries; entry += kThreads) {
-        values[entry] = args.source.at<T>(block.begin + clamp_offset(offsets[entry], block));
-      }
+      for_packs<1, 4>(
+          entries,
+          [&](int entry) { return args.source.at<T>(block.begin + clamp_offset(offsets[entry], block)); },
+          [&](int entry, T value) { values[entry] = value; });
     });
   });
 }
@@ -48,6 +49,11 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   const SparseRows& rows = args.rows;
   const Tile tile{reinterpret_cast<float*>(scratch.get())};
   for_blocks(rows.tiling, [&](const Block& block) {
+    // Rows are added one after another, so each would otherwise wait for its own loads.
+    const int entries = lesser(rows.rows * rows.kept_in(block), kMaxBlockSize);
+    prefetch(rows.offsets + rows.start(block), entries * 2);
+    prefetch(static_cast<char*>(rows.values) + rows.start(block) * bytes_of(rows.dtype),
+             entries * bytes_of(rows.dtype));
     read_tile(args.target, block, tile);
     with_dtype(rows.dtype, [&](auto tag) {
       const uint16_t* offsets = rows.offsets + rows.start(block);

@@ -55,10 +55,9 @@ struct Tile {
   }
 
   CT_DEVICE void clear(int length) const {
-    const int quads = static_cast<int>(bytes(length) / 16);
-    for (int quad = thread_index(); quad < quads; quad += kThreads) {
+    for_threads<9>(static_cast<int>(bytes(length) / 16), [&](int quad) {
       reinterpret_cast<float4*>(data)[quad] = make_float4(0, 0, 0, 0);
-    }
+    });
   }
 };
 
@@ -124,18 +123,20 @@ struct Stored<T, 1> {
   }
 };
 
-CT_DEVICE uintptr_t address_of(const DenseView& view, const Block& block) {
-  return reinterpret_cast<uintptr_t>(view.data) + block.begin * bytes_of(view.dtype);
+CT_DEVICE const char* address_of(const DenseView& view, const Block& block) {
+  return static_cast<const char*>(view.data) + block.begin * bytes_of(view.dtype);
 }
 
+CT_INLINE bool is_aligned(const void* address) { return reinterpret_cast<uintptr_t>(address) % 16 == 0; }
+
 CT_DEVICE bool allows_packs(const DenseView& view, const Block& block) {
-  return view.contiguous() && block.length % 8 == 0 && address_of(view, block) % 16 == 0;
+  return view.contiguous() && block.length % 8 == 0 && is_aligned(address_of(view, block));
 }
 
 // Calls `body` with the widest pack that the block allows: 16 bytes of T, or one element.
-template <class T, class Body>
+template <class T, bool kKnownWide = false, class Body>
 CT_DEVICE void with_pack_width(const DenseView& view, const Block& block, Body&& body) {
-  if (allows_packs(view, block)) {
+  if (kKnownWide || allows_packs(view, block)) {
     body(Width<16 / sizeof(T)>{});
   } else {
     body(Width<1>{});
@@ -145,31 +146,37 @@ CT_DEVICE void with_pack_width(const DenseView& view, const Block& block, Body&&
 // Calls use(i, fetch(i)) for each pack of a block, with kInFlight fetches before the first use.
 template <int kWidth, int kInFlight, class Fetch, class Use>
 CT_DEVICE void for_packs(int length, Fetch&& fetch, Use&& use) {
-  constexpr int kStride = kThreads * kWidth, kTurn = kWidth == 1 ? 1 : kInFlight;
-  int i = thread_index() * kWidth;
+  constexpr int kStride = kThreads * kWidth;
 #pragma unroll 1
-  for (; i + (kTurn - 1) * kStride < length; i += kTurn * kStride) {
-    decltype(fetch(0)) fetched[kTurn];
+  for (int start = 0; start < length; start += kInFlight * kStride) {
+    const int first = start + thread_index() * kWidth;
+    // Where the length is a constant multiple of a turn, the compiler drops the bounds checks.
+    const auto inside = [&](int turn) {
+      return length % (kInFlight * kStride) == 0 || first + turn * kStride < length;
+    };
+    decltype(fetch(0)) fetched[kInFlight] = {};
 #pragma unroll
-    for (int turn = 0; turn < kTurn; ++turn) fetched[turn] = fetch(i + turn * kStride);
+    for (int turn = 0; turn < kInFlight; ++turn) {
+      if (inside(turn)) fetched[turn] = fetch(first + turn * kStride);
+    }
 #pragma unroll
-    for (int turn = 0; turn < kTurn; ++turn) use(i + turn * kStride, fetched[turn]);
-  }
-  if constexpr (kTurn > 1) {
-#pragma unroll 1
-    for (; i < length; i += kStride) use(i, fetch(i));
+    for (int turn = 0; turn < kInFlight; ++turn) {
+      if (inside(turn)) use(first + turn * kStride, fetched[turn]);
+    }
   }
 }
 
-// Starts a block on its way into L2.
-CT_DEVICE void prefetch([[maybe_unused]] const DenseView& view, [[maybe_unused]] const Block& block) {
+// Starts the first 16 KB of some memory on its way into L2.
+CT_DEVICE void prefetch([[maybe_unused]] const void* begin, [[maybe_unused]] int bytes) {
 #ifdef __CUDA_ARCH__
-  if (!view.contiguous()) return;
-  const int bytes = block.length * bytes_of(view.dtype);
-  for (int i = thread_index() * 128; i < bytes; i += kThreads * 128) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(address_of(view, block) + i));
+  if (const int offset = thread_index() * 128; offset < bytes) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(begin) + offset));
   }
 #endif
+}
+
+CT_DEVICE void prefetch(const DenseView& view, const Block& block) {
+  if (view.contiguous()) prefetch(address_of(view, block), block.length * bytes_of(view.dtype));
 }
 
 template <class Transform>
@@ -178,7 +185,7 @@ CT_DEVICE void read_tile(const DenseView& view, const Block& block, Tile tile, T
     with_pack_width<decltype(tag)>(view, block, [&](auto width) {
       constexpr int kWidth = decltype(width)::value;
       using Elements = Stored<decltype(tag), kWidth>;
-      for_packs<kWidth, 4>(
+      for_packs<kWidth, kWidth == 1 ? 1 : 4>(
           block.length, [&](int i) { return Elements::load(view, block.begin + i); },
           [&](int i, const Elements& elements) {
             Pack<kWidth> pack;

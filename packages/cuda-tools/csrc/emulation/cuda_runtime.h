@@ -89,7 +89,6 @@ inline int __reduce_max_sync(unsigned, int x) {
 
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
-inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
 inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
   const uint64_t bytes = uint64_t{high} << 32 | low;
   uint32_t word = 0;
