@@ -10,13 +10,16 @@ os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the memory profiler would anno
 import torch
 
 import cuda_tools
-from benchmarks import bench_blocks, bench_micro_adam
+from benchmarks import bench_blocks, bench_eight_bit, bench_galore, bench_micro_adam
 from benchmarks.harness import Options
 from benchmarks.models import SHAPES
 
 BENCHMARKS = {
     "micro-adam": bench_micro_adam.step,
     "micro-adam-options": bench_micro_adam.step_with_options,
+    "eight-bit": bench_eight_bit.step,
+    "galore": bench_galore.galore,
+    "backward-memory": bench_galore.backward_memory,
     "blocks": bench_blocks.blocks,
 }
 

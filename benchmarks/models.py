@@ -39,6 +39,7 @@ SHAPES: dict[str, Shapes] = {
     "llama-1b": _llama(16, 2048, 8192, 512, 128256),
     "resnet50": _resnet50(),
     "resnet50-channels-last": _resnet50(),
+    "2048x2048": [(2048, 2048)],
     "tiny-tensors": [(100 + n,) for n in range(1000)],
 }
 

@@ -33,6 +33,6 @@ for job in report tests memcheck racecheck synccheck; do
   tail -n $lines "$out/$job.log"
 done
 
-python -m benchmarks micro-adam --device cuda --models gpt2 llama-1b --rounds 7
-python -m benchmarks micro-adam-options blocks --device cuda --models gpt2 --rounds 7
+python -m benchmarks micro-adam eight-bit --device cuda --models gpt2 llama-1b --rounds 7
+python -m benchmarks micro-adam-options galore blocks --device cuda --models gpt2 --rounds 7
 exit $status

@@ -55,7 +55,7 @@ function(add_backend name)
   target_compile_options(${name} PRIVATE
     "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-Wall;-Wextra>"
     "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-fno-tree-slp-vectorize;-Wno-maybe-uninitialized;-Wno-uninitialized>"
-    "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false>")
+    "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr>")
   target_link_libraries(_core PRIVATE ${name})
 endfunction()
 

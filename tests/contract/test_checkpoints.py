@@ -117,5 +117,5 @@ def test_a_checkpoint_of_another_shape_with_as_many_elements_is_refused(make):
 
 
 def test_another_optimizers_checkpoint_is_refused(make):
-    saved = trained(torch.optim.AdamW, 1)[1].state_dict()
+    saved = trained(torch.optim.Adadelta, 1)[1].state_dict()
     assert_refused(trained(make, 1)[1], saved, "another kind of optimizer")

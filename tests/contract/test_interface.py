@@ -122,6 +122,17 @@ def test_memory_layout_does_not_matter(make, real_device, dtype, layout):
     assert arranged.stride() == strides
 
 
+def test_weights_that_start_at_an_odd_byte(make, dtype):
+    """Transformers maps them so from some safetensors files."""
+    aligned = torch.nn.Parameter(torch.randn(100, 70).to(dtype))
+    mapped = torch.frombuffer(bytearray(aligned.nbytes + 1), dtype=dtype, offset=1).view(100, 70)
+    mapped = torch.nn.Parameter(mapped.copy_(aligned.detach()))
+    for weight in aligned, mapped:
+        random_gradients([weight])
+        make([weight]).step()
+    assert_same(mapped, aligned)
+
+
 @pytest.mark.parametrize("option", [{"lr": -1}, {"lr": math.nan}, {"lr": "1e-3"}, {"weight_decay": -1}])
 def test_a_bad_option_raises_with_its_value(make, option):
     [(name, value)] = option.items()
@@ -147,7 +158,7 @@ def test_a_repeated_parameter_is_refused(make):
 
 
 def test_state_that_cannot_fit_raises_at_construction(make):
-    vast = torch.nn.Parameter(torch.ones(1, 1).expand(1 << 24, 1 << 24))
+    vast = torch.nn.Parameter(torch.ones(1, 1).expand(1 << 40, 16))
     with pytest.raises(ValueError, match=r"would need [\d,]+ bytes of state on cpu"):
         make([vast])
 

@@ -5,12 +5,30 @@ import functools
 
 import torch
 
-from micro_adam import MicroAdam
+import micro_adam
 from support.data import assert_same
+
+_LOW_RANK = {"rank": 8, "update_proj_gap": 4, "scale": 1.0}
+
+
+def _preset(optimizer, **options):
+    return functools.partial(optimizer, **{"lr": 1e-2, "weight_decay": 0.01, **options})
+
 
 # Each entry takes parameters and keyword options, and trains the model below within 200 steps.
 OPTIMIZERS = {
-    "MicroAdam": functools.partial(MicroAdam, lr=1e-2, k_init=0.05, m=4, weight_decay=0.01),
+    "MicroAdam": _preset(micro_adam.MicroAdam, k_init=0.05, m=4),
+    "AdamW8bit": _preset(micro_adam.AdamW8bit),
+    "Adam8bit": _preset(micro_adam.Adam8bit, amsgrad=True),
+    "SGD8bit": _preset(micro_adam.SGD8bit, momentum=0.9),
+    "RMSprop8bit": _preset(micro_adam.RMSprop8bit, lr=1e-3, momentum=0.5, centered=True),
+    "Adagrad8bit": _preset(micro_adam.Adagrad8bit, lr=0.03),
+    "Lion8bit": _preset(micro_adam.Lion8bit, lr=1e-3),
+    "GaLoreAdamW": _preset(micro_adam.GaLoreAdamW, **_LOW_RANK),
+    "GaLoreAdamW8bit": _preset(micro_adam.GaLoreAdamW8bit, proj_type="left", min_8bit_size=256, **_LOW_RANK),
+    "GaLoreLion8bit": _preset(
+        micro_adam.GaLore, inner=micro_adam.Lion8bit, proj_type="full", rotate_moments=True, min_8bit_size=64, **_LOW_RANK
+    ),
 }
 
 

@@ -27,12 +27,8 @@ def assert_matches_reference(settings, weights, gradients, device, *options):
     with reference():
         expected = run(settings, weights, gradients, "cpu", *options)
     actual = run(settings, weights, gradients, device, *options)
-    assert_same(actual[1:3], expected[1:3])
+    assert_same(actual[:3], expected[:3])
     torch.testing.assert_close(actual[3], expected[3], rtol=1e-4, atol=1e-30, check_device=False)
-    # PyTorch's square root may be one unit off, which can flip a rounding of the weights.
-    for got, wanted, start in zip(actual[0], expected[0], weights, strict=True):
-        moved = (wanted.double() - start.double()).norm()
-        assert (got.cpu().double() - wanted.double()).norm() <= 1e-5 * moved
 
 
 def problem(lengths, steps, dtype, pattern="normal", weight_dtype=None):

@@ -1,4 +1,4 @@
-// Checked views of the two compressed formats.
+// Checked views of the compressed formats.
 #pragma once
 
 #include <cmath>
@@ -42,6 +42,11 @@ inline CodedVector coded_view(const Tensor& codes, const Tensor& lo, const Tenso
   const int64_t blocks = divide_up(tiling.length, block_size);
   return CodedVector::of(codes.array<uint8_t>(divide_up<int64_t>(tiling.length, 2)),
                          lo.array<BFloat16>(blocks), hi.array<BFloat16>(blocks), block_size, tiling);
+}
+
+inline StateView coded8_view(const Tensor& codes, const Tensor& scales, bool is_signed, int64_t length) {
+  void* const data = is_signed ? static_cast<void*>(codes.array<int8_t>(length)) : codes.array<uint8_t>(length);
+  return {data, scales.array<float>(divide_up<int64_t>(length, kCode8Block))};
 }
 
 // The passes that encoding some vectors takes, and the memory through which they communicate.

@@ -1,4 +1,5 @@
 #include "bindings/formats.h"
+#include "bindings/item.h"
 
 namespace cuda_tools {
 namespace {
@@ -38,31 +39,24 @@ struct Settings {
   }
 };
 
-// `item` is a MicroAdamItem.
-MicroAdamTensor describe(const Call& call, const Settings& settings, nb::tuple item) {
-  require(item.size() == 4, "an item is (weight, gradient, state, stream)");
-  const Tensor weight = call.tensor(item[0], "the weight");
-  const Tensor gradient = call.tensor(item[1], "the gradient");
-  if (!gradient.same_shape(weight)) {
-    require(false, "a gradient of shape ", gradient.shape(), " does not fit its weight of shape ",
-            weight.shape());
-  }
-  const nb::object state = item[2];
-  const auto part = [&](const char* name) { return call.tensor(state[name], name); };
-  const auto done = nb::cast<int64_t>(state["step"]);
-  require(done >= 0 && done < INT64_MAX, "the step count must not be negative, but is ", done);
+struct Keys {
+  nb::str step{"step"};
+  Key offsets{"window_offsets"}, values{"window_values"};
+  Key codes{"error_codes"}, lo{"error_lo"}, hi{"error_hi"};
+};
 
+MicroAdamTensor describe(const Call& call, const Settings& settings, const Keys& keys, const Item& item) {
   MicroAdamTensor tensor{};
-  tensor.weight = weight.view(Access::write);
-  tensor.gradient = gradient.view(Access::read);
-  tensor.rule = settings.rule(done + 1, nb::cast<uint64_t>(item[3]), tensor.gradient.dtype);
-  const Tensor values = part("window_values");
-  tensor.window = settings.window.view(weight.length(), part("window_offsets"), values);
+  tensor.weight = item.target.view(Access::write);
+  tensor.gradient = item.gradient.view(Access::read);
+  tensor.rule = settings.rule(item.step, item.stream, tensor.gradient.dtype);
+  const Tensor values = keys.values.in(call, item);
+  tensor.window = settings.window.view(item.target.length(), keys.offsets.in(call, item), values);
   values.array<BFloat16>(values.length());
-  tensor.error = coded_view(part("error_codes"), part("error_lo"), part("error_hi"),
+  tensor.error = coded_view(keys.codes.in(call, item), keys.lo.in(call, item), keys.hi.in(call, item),
                             settings.quant_block_size, tensor.window.tiling);
-  tensor.newest_row = static_cast<int32_t>(done % tensor.window.rows);
-  tensor.filled_rows = static_cast<int32_t>(lesser<int64_t>(done + 1, tensor.window.rows));
+  tensor.newest_row = static_cast<int32_t>((item.step - 1) % tensor.window.rows);
+  tensor.filled_rows = static_cast<int32_t>(lesser<int64_t>(item.step, tensor.window.rows));
   return tensor;
 }
 
@@ -70,13 +64,14 @@ MicroAdamTensor describe(const Call& call, const Settings& settings, nb::tuple i
 void micro_adam(nb::tuple options, nb::list groups, nb::handle non_finite, nb::handle statistics) {
   const Tensor counter(non_finite, "non_finite");
   const Call call(options, counter.device());
+  const Keys keys;
   std::vector<MicroAdamTensor> tensors;
   int64_t blocks = 0;
   for (nb::handle group : groups) {
     const Settings settings(group[0]);
     const nb::object items = group[1];
     for (nb::handle item : items) {
-      const MicroAdamTensor tensor = describe(call, settings, nb::cast<nb::tuple>(item));
+      const MicroAdamTensor tensor = describe(call, settings, keys, Item(call, item, keys.step));
       if (tensor.window.tiling.count > 0) tensors.push_back(tensor);
       blocks += tensor.window.tiling.count;
     }

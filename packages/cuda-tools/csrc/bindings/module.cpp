@@ -5,6 +5,8 @@
 
 namespace cuda_tools {
 void bind_codec4(nb::module_& module);
+void bind_codec8(nb::module_& module);
+void bind_rule_step(nb::module_& module);
 void bind_micro_adam(nb::module_& module);
 void bind_sparse_rows(nb::module_& module);
 }  // namespace cuda_tools
@@ -21,6 +23,8 @@ NB_MODULE(_core, module) {
 #endif
   module.def("cpu_backends", cpu_backends);
   bind_codec4(module);
+  bind_codec8(module);
+  bind_rule_step(module);
   bind_micro_adam(module);
   bind_sparse_rows(module);
 }

@@ -75,8 +75,14 @@ Tensor::Tensor(nb::handle object, const char* name) : name_(name) {
   if (length_ == 0) return;
   require(tensor_.data != nullptr, name,
           " has no memory of its own; for a DTensor, pass its local shard");
-  require(reinterpret_cast<uintptr_t>(data()) % greater(tensor_.dtype.bits / 8, 1) == 0, name,
-          " is not aligned to its element size");
+  // Weights mapped from a safetensors file can start at any byte. CPU kernels take them as they are.
+  if (!device().is_cpu()) require_alignment();
+}
+
+void Tensor::require_alignment() const {
+  const uintptr_t low_bits = divide_up<int>(tensor_.dtype.bits, 8) - 1;
+  require((reinterpret_cast<uintptr_t>(data()) & low_bits) == 0, name_,
+          " is not aligned to its element size; clone it");
 }
 
 bool Tensor::same_shape(const Tensor& other) const {
@@ -131,6 +137,7 @@ void* Tensor::contiguous(nb::dlpack::dtype dtype, int64_t length) const {
         concatenate(name_, " must be ", name_of(dtype), ", not ", name_of(tensor_.dtype)).c_str());
   }
   require(length_ == length, name_, " must have ", length, " elements, not ", length_);
+  require_alignment();
   int64_t expected = 1;
   for (int dim = tensor_.ndim - 1; dim >= 0 && length > 0; expected *= tensor_.shape[dim--]) {
     require(tensor_.shape[dim] == 1 || tensor_.strides[dim] == expected, name_, " must be contiguous");

@@ -51,6 +51,11 @@ class Tensor {
   bool same_shape(const Tensor& other) const;
   std::string shape() const;
 
+  template <class T>
+  bool holds() const {
+    return tensor_.dtype == dtype_of<T>();
+  }
+
   // Raises unless it is float32, bfloat16 or float16.
   DType float_dtype() const;
 
@@ -78,6 +83,7 @@ class Tensor {
   }
 
   void* data() const { return static_cast<char*>(tensor_.data) + tensor_.byte_offset; }
+  void require_alignment() const;
   void* contiguous(nb::dlpack::dtype dtype, int64_t length) const;
 
   nb::dlpack::dltensor tensor_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/micro_adam.h"
+#include "common/rule_step.h"
 
 namespace cuda_tools {
 
@@ -55,6 +56,9 @@ struct MicroAdamArguments {
   X(scatter_rows, const Context&, const ScatterArguments&)   \
   X(encode4, const Context&, const CodecArguments&, Pass)    \
   X(decode4, const Context&, const CodecArguments&)          \
+  X(encode8, const Context&, const Codec8Arguments&) \
+  X(decode8, const Context&, const Codec8Arguments&) \
+  X(rule_step, const Context&, const RuleArguments&) \
   X(micro_adam, const Context&, const MicroAdamArguments&, Pass)
 
 struct Backend {

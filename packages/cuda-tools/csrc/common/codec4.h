@@ -54,7 +54,7 @@ struct Range {
 template <class F>
 CT_INLINE Bits<F> code_by_division(F x, const Range<F>& range) {
   const F scaled = range.step > 0.0f ? (x - range.lo) / range.step + 0.5f : F{};
-  return Lanes<F>::floor_nibble(scaled >= 0.0f ? lesser(scaled, splat<F>(15.0f)) : F{});
+  return Lanes<F>::floor_small(scaled >= 0.0f ? lesser(scaled, splat<F>(15.0f)) : F{});
 }
 
 // Whether `code_by_inverse` applies.
@@ -67,7 +67,7 @@ CT_INLINE auto has_usable_inverse(const Range<F>& range) {
 template <class F>
 CT_INLINE Bits<F> code_by_inverse(F x, const Range<F>& range) {
   if constexpr (Lanes<F>::has_fma) {
-    return Lanes<F>::floor_nibble(divide_by_inverse(x - range.lo, range.step, range.inverse) + 0.5f);
+    return Lanes<F>::floor_small(divide_by_inverse(x - range.lo, range.step, range.inverse) + 0.5f);
   } else {
     return code_by_division(x, range);
   }

@@ -35,6 +35,12 @@ CT_INLINE constexpr T greater(T a, T b) {
   return a > b ? a : b;
 }
 
+#ifdef __CUDA_ARCH__
+// One instruction each, where the comparisons above take two.
+CT_INLINE float lesser(float a, float b) { return fminf(a, b); }
+CT_INLINE float greater(float a, float b) { return fmaxf(a, b); }
+#endif
+
 template <class T>
 CT_INLINE constexpr T divide_up(T a, T b) {
   return (a + b - 1) / b;
@@ -57,20 +63,33 @@ struct Lanes<float> {
   static CT_INLINE float fma(float a, float b, float c) { return fmaf(a, b, c); }
   static CT_INLINE float sqrt(float x) { return sqrtf(x); }
 
-  // The bits of 2^23, from where on a float's low bits count in ones.
-  static constexpr uint32_t kNibbleBias = 0x4B000000u;
 
-  // floor(x) for 0 <= x < 16, plus kNibbleBias.
-  static CT_INLINE uint32_t floor_nibble(float x) {
+  // The correctly rounded root of a finite x >= 2^-100, which needs no special cases.
+  static CT_INLINE float sqrt_of_normal(float x) {
+#ifdef __CUDA_ARCH__
+    float inverse;
+    asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(x));
+    const float root = x * inverse;
+    return fmaf(fmaf(-root, root, x), 0.5f * inverse, root);
+#else
+    return sqrtf(x);
+#endif
+  }
+
+  // The bits of 2^23, from where on a float's low bits count in ones.
+  static constexpr uint32_t kFloorBias = 0x4B000000u;
+
+  // floor(x) for 0 <= x < 2^23, plus kFloorBias.
+  static CT_INLINE uint32_t floor_small(float x) {
 #ifdef __CUDA_ARCH__
     return __float_as_uint(__fadd_rd(x, 0x1p23f));  // eight times the rate of a conversion
 #else
-    return static_cast<uint32_t>(x) | kNibbleBias;
+    return static_cast<uint32_t>(x) | kFloorBias;
 #endif
   }
 
   static CT_INLINE float from_nibble(uint32_t code) {
-    return bit_cast<float>((code & 15u) | kNibbleBias) - 0x1p23f;
+    return bit_cast<float>((code & 15u) | kFloorBias) - 0x1p23f;
   }
 };
 
@@ -92,6 +111,15 @@ CT_INLINE F splat(float x) {
 template <class F>
 CT_INLINE typename Lanes<F>::Signed magnitude(F x) {
   return bit_cast<typename Lanes<F>::Signed>(x) & 0x7FFFFFFF;
+}
+
+template <class F>
+CT_INLINE F absolute(F x) {
+  if constexpr (std::is_same_v<F, float>) {
+    return fabsf(x);
+  } else {
+    return bit_cast<F>(magnitude(x));
+  }
 }
 
 }  // namespace cuda_tools

@@ -61,6 +61,17 @@ struct Tiling {
   CT_INLINE int32_t longest() const { return block(0).length; }
 };
 
+// The first of some ascending numbers that exceeds `value`. The last one must.
+template <class Index>
+CT_INLINE Index first_above(const int64_t* numbers, Index count, int64_t value) {
+  Index low = 0;
+  for (Index high = count - 1; low < high;) {
+    const Index middle = (low + high) >> 1;
+    numbers[middle] > value ? high = middle : low = middle + 1;
+  }
+  return low;
+}
+
 // Sparse rows over one vector, stored block by block: [block][row][entry].
 struct SparseRows {
   uint16_t* offsets;

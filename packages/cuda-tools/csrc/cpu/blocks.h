@@ -34,7 +34,26 @@ void for_blocks(const Context& context, const Tiling& tiling, int64_t scratch_by
   });
 }
 
-// Calls visit(i, element) for each element of a block of a tensor that is not contiguous.
+// Calls body(tensor, block index, scratch) for every block of several tensors, and adds what the
+// calls return to `*total`.
+template <class Tensor, class CountBlocks, class Body>
+void for_tensor_blocks(const Context& context, const Tensor* tensors, int64_t count,
+                       CountBlocks blocks_of, int64_t scratch_bytes, int64_t* total, Body&& body) {
+  auto* const ends = reinterpret_cast<int64_t*>(context.allocate(count * sizeof(int64_t)));
+  int64_t blocks = 0;
+  for (int64_t i = 0; i < count; ++i) ends[i] = blocks += blocks_of(tensors[i]);
+  for_runs(context, blocks, scratch_bytes, [&](int64_t first, int64_t last, char* scratch) {
+    int64_t sum = 0;
+    for (int64_t index = first, which = first_above(ends, count, first); index < last; ++index) {
+      which += index == ends[which];
+      sum += body(tensors[which], index - (which ? ends[which - 1] : 0), scratch);
+    }
+    if (sum) __atomic_fetch_add(total, sum, __ATOMIC_RELAXED);
+  });
+}
+
+// Calls visit(i, address) for each element of a block of a tensor that is not contiguous. As
+// everywhere on the CPU, dense elements may be misaligned and are accessed through memcpy.
 template <class T, class Visit>
 CT_INLINE void walk_strided(const DenseView& view, const Block& block, Visit visit) {
   int64_t index[kMaxDims] = {}, rest = block.begin;
@@ -47,7 +66,7 @@ CT_INLINE void walk_strided(const DenseView& view, const Block& block, Visit vis
   int64_t line = view.offset(block.begin - index[0]);
   for (int i = 0, run = 0; i < block.length; i += run, index[0] = 0) {
     run = static_cast<int>(lesser<int64_t>(view.sizes[0] - index[0], block.length - i));
-    for (int j = 0; j < run; ++j) visit(i + j, data[line + (index[0] + j) * stride]);
+    for (int j = 0; j < run; ++j) visit(i + j, data + line + (index[0] + j) * stride);
     for (int dim = 1; dim < view.dims; ++dim) {
       line += view.strides[dim];
       if (++index[dim] < view.sizes[dim]) break;
@@ -57,20 +76,26 @@ CT_INLINE void walk_strided(const DenseView& view, const Block& block, Visit vis
   }
 }
 
-// A block's elements in order: in place if the tensor is contiguous, else copied to `staging`.
+// Where a block's elements lie in order: in place if the tensor is contiguous, else in `staging`.
 template <class T>
-CT_INLINE T* open_block(const DenseView& view, const Block& block, void* staging) {
-  if (view.contiguous()) return static_cast<T*>(view.data) + block.begin;
-  T* const copy = static_cast<T*>(staging);
-  walk_strided<T>(view, block, [copy](int i, const T& element) { copy[i] = element; });
-  return copy;
+CT_INLINE T* block_target(const DenseView& view, const Block& block, void* staging) {
+  return view.contiguous() ? static_cast<T*>(view.data) + block.begin : static_cast<T*>(staging);
 }
 
-// Writes back what `open_block` copied.
+// The same, with the elements there.
+template <class T>
+CT_INLINE T* open_block(const DenseView& view, const Block& block, void* staging) {
+  T* const elements = block_target<T>(view, block, staging);
+  if (view.contiguous()) return elements;
+  walk_strided<T>(view, block, [elements](int i, const void* source) { memcpy(elements + i, source, sizeof(T)); });
+  return elements;
+}
+
+// Writes staged elements to their tensor.
 template <class T>
 CT_INLINE void close_block(const DenseView& view, const Block& block, const T* elements) {
   if (view.contiguous()) return;
-  walk_strided<T>(view, block, [elements](int i, T& element) { element = elements[i]; });
+  walk_strided<T>(view, block, [elements](int i, void* target) { memcpy(target, elements + i, sizeof(T)); });
 }
 
 template <class Transform>
@@ -83,17 +108,28 @@ CT_INLINE void read_tile(const DenseView& view, const Block& block, float* tile,
   });
 }
 
-inline void read_tile(const DenseView& view, const Block& block, float* tile, void* staging) {
+CT_FLATTEN inline void read_tile(const DenseView& view, const Block& block, float* tile, void* staging) {
   read_tile(view, block, tile, staging, [](Floats x) { return x; });
 }
 
-inline void write_tile(const DenseView& view, const Block& block, const float* tile, void* staging) {
+// Rounds to nearest, unless there is a `key` for rounding bfloat16 stochastically.
+CT_FLATTEN inline void write_tile(const DenseView& view, const Block& block, const float* tile,
+                                  void* staging, const uint32_t* key = nullptr) {
   with_dtype(view.dtype, [&](auto tag) {
     using T = decltype(tag);
-    T* const target = open_block<T>(view, block, staging);
-    for_vectors(0, block.length, [&](int i, auto count) {
-      store(target + i, round_to<T>(keep_nan(load(tile + i, count))), count);
-    });
+    T* const target = block_target<T>(view, block, staging);
+    const auto write = [&](auto round) {
+      for_vectors(0, block.length,
+                  [&](int i, auto count) { store(target + i, round(load(tile + i), i), count); });
+    };
+    if (is_bfloat16<T> && key) {
+      const Words start = lane_numbers() + static_cast<uint32_t>(block.begin);
+      write([start, key = *key](Floats x, int i) {
+        return round_bfloat16_stochastically(x, random_bits16(key, start + i));
+      });
+    } else {
+      write([](Floats x, int) { return round_to<T>(keep_nan(x)); });
+    }
     close_block(view, block, target);
   });
 }

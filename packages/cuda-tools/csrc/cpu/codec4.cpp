@@ -21,7 +21,7 @@ void decode4(const Context& context, const CodecArguments& args) {
   for_blocks(context, args.tiling, bytes, [&](const Block& block, char* staging) CT_FLATTEN {
     with_dtype(args.dense.dtype, [&](auto tag) {
       using T = decltype(tag);
-      T* const target = open_block<T>(args.dense, block, staging);
+      T* const target = block_target<T>(args.dense, block, staging);
       decode_block<T>(args.coded, block, Pass::main,
                       [target](int i, Floats x, auto count) { store(target + i, x, count); });
       close_block(args.dense, block, target);

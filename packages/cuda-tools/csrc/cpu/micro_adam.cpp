@@ -246,21 +246,13 @@ int64_t step_block(const MicroAdamTensor& tensor, int64_t index, Pass pass, cons
 
 void micro_adam(const Context& context, const MicroAdamArguments& args, Pass pass) {
   MicroAdamNeeds needs;
-  int64_t blocks = 0;
-  for (int64_t i = 0; i < args.count; ++i) {
-    needs.include(args.tensors[i]);
-    blocks += args.tensors[i].window.tiling.count;
-  }
+  for (int64_t i = 0; i < args.count; ++i) needs.include(args.tensors[i]);
   const Layout layout(needs);
-  for_runs(context, blocks, layout.bytes, [&](int64_t first, int64_t last, char* scratch) {
-    const MicroAdamTensor* tensor = args.tensors;
-    int64_t non_finite = 0;
-    for (int64_t index = first, left = last - first; left > 0; ++index, --left) {
-      for (; index >= tensor->window.tiling.count; ++tensor) index -= tensor->window.tiling.count;
-      non_finite += step_block(*tensor, index, pass, layout, scratch);
-    }
-    if (non_finite) __atomic_fetch_add(args.non_finite, non_finite, __ATOMIC_RELAXED);
-  });
+  const auto blocks_of = [](const MicroAdamTensor& tensor) { return tensor.window.tiling.count; };
+  for_tensor_blocks(context, args.tensors, args.count, blocks_of, layout.bytes, args.non_finite,
+                    [&](const MicroAdamTensor& tensor, int64_t index, char* scratch) {
+                      return step_block(tensor, index, pass, layout, scratch);
+                    });
 }
 
 }  // namespace cuda_tools::CT_BACKEND

@@ -105,6 +105,43 @@ CT_INLINE uint32_t greater_mask(Ints a, Ints b) {
 #endif
 }
 
+// kLanes bytes, extended as T is signed or not.
+template <class T>
+CT_INLINE Ints widen_bytes(const T* bytes) {
+#if defined(__AVX512F__)
+  const __m128i x = _mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes));
+  return Ints(std::is_signed_v<T> ? _mm512_cvtepi8_epi32(x) : _mm512_cvtepu8_epi32(x));
+#elif defined(__AVX2__)
+  const __m128i x = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(bytes));
+  return Ints(std::is_signed_v<T> ? _mm256_cvtepi8_epi32(x) : _mm256_cvtepu8_epi32(x));
+#elif defined(__SSE2__)
+  int word;
+  memcpy(&word, bytes, 4);
+  __m128i x = _mm_cvtsi32_si128(word);
+  x = _mm_unpacklo_epi8(x, x);
+  x = _mm_unpacklo_epi16(x, x);
+  return std::is_signed_v<T> ? Ints(x) >> 24 : Ints(Words(x) >> 24);
+#else
+  return Ints{bytes[0], bytes[1], bytes[2], bytes[3]};
+#endif
+}
+
+// Stores the low byte of each lane.
+CT_INLINE void store_low_bytes(void* target, Words x) {
+#if defined(__AVX512F__)
+  const __m128i bytes = _mm512_cvtepi32_epi8(__m512i(x));
+#elif defined(__AVX2__)
+  const __m128i shorts = __m128i(narrow_words(x & 0xFFu)), bytes = _mm_packus_epi16(shorts, shorts);
+#elif defined(__SSE2__)
+  const __m128i shorts = _mm_packs_epi32(__m128i(x & 0xFFu), __m128i{});
+  const __m128i bytes = _mm_packus_epi16(shorts, shorts);
+#else
+  typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
+  const Bytes bytes = __builtin_convertvector(x, Bytes);
+#endif
+  memcpy(target, &bytes, kLanes);
+}
+
 // Unspecified for zero.
 CT_INLINE int lowest_bit(uint64_t mask) {
 #if defined(__BMI__)
@@ -234,7 +271,8 @@ struct cuda_tools::Lanes<cuda_tools::CT_BACKEND::Floats> {
 #error "cuda-tools supports x86-64 and 64-bit Arm processors"
 #endif
 
-  static CT_INLINE Unsigned floor_nibble(Floats x) {
+  static CT_INLINE Floats sqrt_of_normal(Floats x) { return sqrt(x); }
+  static CT_INLINE Unsigned floor_small(Floats x) {
     return Unsigned(__builtin_convertvector(x, Signed));
   }
   static CT_INLINE Floats from_nibble(Unsigned code) {

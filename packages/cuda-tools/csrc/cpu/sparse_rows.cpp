@@ -31,7 +31,7 @@ void gather_rows(const Context& context, const GatherArguments& args) {
       const uint16_t* const offsets = rows.offsets + rows.start(block);
       T* const values = static_cast<T*>(rows.values) + rows.start(block);
       for (int entry = 0, end = rows.rows * rows.kept_in(block); entry < end; ++entry) {
-        values[entry] = source[clamp_offset(offsets[entry], block)];
+        memcpy(values + entry, static_cast<const void*>(source + clamp_offset(offsets[entry], block)), sizeof(T));
       }
     });
   });

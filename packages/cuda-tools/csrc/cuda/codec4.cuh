@@ -19,7 +19,7 @@ struct CodePack {
     Pack<kWidth> pack;
 #pragma unroll
     for (int j = 0; j < kWidth; ++j) {
-      const uint32_t biased = __byte_perm(j % 2 ? odd : even, Lanes<float>::kNibbleBias, 0x7440 + j / 2);
+      const uint32_t biased = __byte_perm(j % 2 ? odd : even, Lanes<float>::kFloorBias, 0x7440 + j / 2);
       pack.lane[j] = level_of(bit_cast<float>(biased) - 0x1p23f, step, lo);
     }
     return pack;
@@ -133,14 +133,14 @@ class CodedBlock {
     const auto word = [&](int first) {
       const Pack<8> pack = tile.load<8>(first);
       Pack<8> level{};
-      // Horner's rule takes one instruction per code. The bits that `floor_nibble` leaves above
+      // Horner's rule takes one instruction per code. The bits that `floor_small` leaves above
       // the codes add up to a constant.
       uint32_t codes = 0, surplus = 0;
 #pragma unroll
       for (int place = 7; place >= 0; --place) {
         const int j = place ^ 1;
         codes = codes * 16 + code_by_inverse(to_encode(pack.lane[j], level.lane[j]), range);
-        surplus = surplus * 16 + Lanes<float>::kNibbleBias;
+        surplus = surplus * 16 + Lanes<float>::kFloorBias;
       }
       if constexpr (kLevels) levels.store(first, level);
       return codes - surplus;

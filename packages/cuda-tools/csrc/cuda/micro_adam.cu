@@ -1,7 +1,7 @@
 // MicroAdam's step. One block of threads takes each selection block through all stages while it is
 // in shared memory.
+#include "cuda/batch.cuh"
 #include "cuda/codec4.cuh"
-#include "cuda/launch.cuh"
 #include "cuda/selection.cuh"
 
 namespace cuda_tools::CT_BACKEND {
@@ -26,16 +26,11 @@ struct Layout {
   }
 };
 
-// Tensors travel as kernel parameters, which hold 32 KB, so a step copies nothing to the device.
-struct Batch {
-  static constexpr int kCapacity = 72;
-  int64_t ends[kCapacity];  // the number of blocks up to and including each tensor
+struct Batch : TensorBatch<MicroAdamTensor> {
   Layout layout;
   int64_t* non_finite;
-  int32_t count;
   Pass pass;
   bool usual[kCapacity];
-  MicroAdamTensor tensors[kCapacity];
 };
 
 // Nearly all blocks have the default sizes and aligned, contiguous tensors. Their code is built
@@ -162,10 +157,7 @@ class BlockStep {
       const bool packs = kUsual || (coded_.has_whole_runs() && allows_packs(tensor_.gradient, block_));
       packs ? correct(Width<8>{}) : correct(Width<1>{});
     });
-    if (non_finite && pass_ != Pass::survey) {
-      atomicAdd(reinterpret_cast<unsigned long long*>(batch_.non_finite),
-                static_cast<unsigned long long>(non_finite));
-    }
+    if (pass_ != Pass::survey) add_to_counter(batch_.non_finite, non_finite);
   }
 
   // Fills the update tile. Roots are taken only at the window's entries.
@@ -272,25 +264,14 @@ class BlockStep {
   float gradient_squares_ = 0.0f;
 };
 
-// The first tensor that ends after `block`.
-CT_DEVICE int tensor_of(const Batch& batch, int64_t block) {
-  int low = 0;
-  for (int high = batch.count - 1; low < high;) {
-    const int middle = (low + high) >> 1;
-    batch.ends[middle] > block ? high = middle : low = middle + 1;
-  }
-  return low;
-}
-
 // The plain kernel serves steps without error tiles whose scratch fits in shared memory.
 template <bool kPlain>
 __global__ void __launch_bounds__(kThreads, kPlain ? kResidentBlocks : 3)
     micro_adam_kernel(const __grid_constant__ Batch batch, Scratch scratch) {
-  for (int64_t index = blockIdx.x; index < batch.ends[batch.count - 1]; index += gridDim.x) {
-    const int which = tensor_of(batch, index);
+  batch.for_blocks([&](int which, int64_t index) {
     const MicroAdamTensor& tensor = batch.tensors[which];
     const Tiling& tiling = tensor.window.tiling;
-    const Block block = tiling.block(index - batch.ends[which] + tiling.count);
+    const Block block = tiling.block(index);
     char* const memory = scratch.get<kPlain>();
     if (kPlain && batch.usual[which] && block.length == kUsualLength) {
       const CodedVector& error = tensor.error;
@@ -299,7 +280,7 @@ __global__ void __launch_bounds__(kThreads, kPlain ? kResidentBlocks : 3)
       const Block whole{block.index, block.index * kUsualLength, kUsualLength};
       BlockStep<Variant::usual>(batch, tensor, known, whole, memory).run();
     } else if (!tensor.error.takes_part(batch.pass, block.index)) {
-      continue;
+      return;
     } else if (batch.pass != Pass::merge) {
       constexpr Variant kVariant = kPlain ? Variant::plain : Variant::error_tiles;
       BlockStep<kVariant>(batch, tensor, tensor.error, block, memory).run();
@@ -307,7 +288,7 @@ __global__ void __launch_bounds__(kThreads, kPlain ? kResidentBlocks : 3)
       tensor.error.merge_edges(tiling, block);
     }
     __syncthreads();
-  }
+  });
 }
 
 }  // namespace
@@ -317,20 +298,18 @@ void micro_adam(const Context& context, const MicroAdamArguments& args, Pass pas
   Batch batch;
   batch.non_finite = args.non_finite;
   batch.pass = pass;
-  for (int64_t first = 0; first < args.count; first += Batch::kCapacity) {
-    batch.count = static_cast<int32_t>(lesser<int64_t>(args.count - first, Batch::kCapacity));
+  for (int64_t next = 0; next < args.count; batch.count = 0) {
     MicroAdamNeeds needs;
-    int64_t blocks = 0;
-    for (int i = 0; i < batch.count; ++i) {
-      const MicroAdamTensor& tensor = batch.tensors[i] = args.tensors[first + i];
+    for (; next < args.count && !batch.full(); ++next) {
+      const MicroAdamTensor& tensor = args.tensors[next];
       needs.include(tensor);
-      batch.usual[i] = pass == Pass::main && has_usual_blocks(tensor);
-      batch.ends[i] = blocks += tensor.window.tiling.count;
+      batch.usual[batch.count] = pass == Pass::main && has_usual_blocks(tensor);
+      batch.add(tensor, tensor.window.tiling.count);
     }
     needs.error_tiles |= !launcher.fits_shared_memory(Layout::of(needs).bytes);
     batch.layout = Layout::of(needs);
     launcher.run(needs.error_tiles ? micro_adam_kernel<false> : micro_adam_kernel<true>, batch,
-                 blocks, batch.layout.bytes);
+                 batch.blocks(), batch.layout.bytes);
   }
 }
 

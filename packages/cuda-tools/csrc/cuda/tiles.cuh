@@ -14,6 +14,35 @@ struct Pack {
   float lane[kWidth];
 };
 
+template <int kWidth>
+CT_DEVICE Pack<kWidth> load_floats(const float* source) {
+  Pack<kWidth> pack;
+  if constexpr (kWidth == 1) {
+    pack.lane[0] = *source;
+  } else {
+#pragma unroll
+    for (int j = 0; j < kWidth; j += 4) {
+      const float4 quad = *reinterpret_cast<const float4*>(source + j);
+      pack.lane[j] = quad.x, pack.lane[j + 1] = quad.y;
+      pack.lane[j + 2] = quad.z, pack.lane[j + 3] = quad.w;
+    }
+  }
+  return pack;
+}
+
+template <int kWidth>
+CT_DEVICE void store_floats(float* target, const Pack<kWidth>& pack) {
+  if constexpr (kWidth == 1) {
+    *target = pack.lane[0];
+  } else {
+#pragma unroll
+    for (int j = 0; j < kWidth; j += 4) {
+      *reinterpret_cast<float4*>(target + j) =
+          make_float4(pack.lane[j], pack.lane[j + 1], pack.lane[j + 2], pack.lane[j + 3]);
+    }
+  }
+}
+
 // A block's elements as float32. Four floats of padding after every 32 keep 16-byte accesses free
 // of bank conflicts, whether a thread takes 4, 8 or 32 consecutive elements.
 struct Tile {
@@ -25,33 +54,12 @@ struct Tile {
 
   template <int kWidth>
   CT_DEVICE Pack<kWidth> load(int i) const {
-    Pack<kWidth> pack;
-    const float* const source = &(*this)[i];
-    if constexpr (kWidth == 1) {
-      pack.lane[0] = *source;
-    } else {
-#pragma unroll
-      for (int j = 0; j < kWidth; j += 4) {
-        const float4 quad = *reinterpret_cast<const float4*>(source + j);
-        pack.lane[j] = quad.x, pack.lane[j + 1] = quad.y;
-        pack.lane[j + 2] = quad.z, pack.lane[j + 3] = quad.w;
-      }
-    }
-    return pack;
+    return load_floats<kWidth>(&(*this)[i]);
   }
 
   template <int kWidth>
   CT_DEVICE void store(int i, const Pack<kWidth>& pack) const {
-    float* const target = &(*this)[i];
-    if constexpr (kWidth == 1) {
-      *target = pack.lane[0];
-    } else {
-#pragma unroll
-      for (int j = 0; j < kWidth; j += 4) {
-        *reinterpret_cast<float4*>(target + j) =
-            make_float4(pack.lane[j], pack.lane[j + 1], pack.lane[j + 2], pack.lane[j + 3]);
-      }
-    }
+    store_floats(&(*this)[i], pack);
   }
 
   CT_DEVICE void clear(int length) const {
@@ -60,6 +68,21 @@ struct Tile {
     });
   }
 };
+
+template <class T>
+CT_DEVICE uint32_t narrow_pair(float low, float high) {
+#ifdef __CUDA_ARCH__
+  uint32_t pair;
+  if constexpr (is_bfloat16<T>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+#else
+  return narrow<T>(low).bits | uint32_t{narrow<T>(high).bits} << 16;
+#endif
+}
 
 // Consecutive elements as they lie in memory. Converting them only when they are used lets several
 // loads be in flight at once.
@@ -90,13 +113,11 @@ struct Stored {
     }
   }
 
-  // For values that are already rounded to T.
+  // Rounds to nearest.
   static CT_DEVICE void store(const DenseView& view, int64_t position, const Pack<kWidth>& pack) {
-    const auto word = [&](int j) -> uint32_t {
-      if constexpr (is_bfloat16<T>) {
-        return __byte_perm(bits_of(pack.lane[2 * j]), bits_of(pack.lane[2 * j + 1]), 0x7632);
-      } else if constexpr (is_float16<T>) {
-        return narrow<T>(pack.lane[2 * j]).bits | uint32_t{narrow<T>(pack.lane[2 * j + 1]).bits} << 16;
+    const auto word = [&](int j) {
+      if constexpr (sizeof(T) == 2) {
+        return narrow_pair<T>(pack.lane[2 * j], pack.lane[2 * j + 1]);
       } else {
         return bits_of(pack.lane[j]);
       }
@@ -207,10 +228,7 @@ CT_DEVICE void write_tile(const DenseView& view, const Block& block, Tile tile) 
     with_pack_width<T>(view, block, [&](auto width) {
       constexpr int kWidth = decltype(width)::value;
       for (int i = thread_index() * kWidth; i < block.length; i += kThreads * kWidth) {
-        Pack<kWidth> pack = tile.load<kWidth>(i);
-#pragma unroll
-        for (float& x : pack.lane) x = round_to<T>(keep_nan(x));
-        Stored<T, kWidth>::store(view, block.begin + i, pack);
+        Stored<T, kWidth>::store(view, block.begin + i, tile.load<kWidth>(i));
       }
     });
   });

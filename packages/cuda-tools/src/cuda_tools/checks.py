@@ -28,10 +28,20 @@ def real(name: str, value: Any, least: float = 0, below: float = math.inf) -> fl
     return float(value)
 
 
+def seed(value: Any) -> int:
+    return integer("seed", value, 0, (1 << 64) - 1)
+
+
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise ValueError(f"{name} must be True or False, not {value!r}")
     return value
+
+
+def choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return str(value)
 
 
 def betas(value: Any) -> tuple[float, float]:

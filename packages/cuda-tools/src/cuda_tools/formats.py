@@ -1,7 +1,8 @@
-"""The compressed formats: block-sparse rows and 4-bit codes."""
+"""The compressed formats: block-sparse rows, and 4-bit and 8-bit codes."""
 
 import dataclasses
 import math
+from typing import ClassVar
 
 import torch
 
@@ -110,3 +111,24 @@ class Coded4:
     @property
     def nbytes(self) -> int:
         return self.codes.nbytes + self.lo.nbytes + self.hi.nbytes
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Coded8:
+    """A tensor as one byte per element, with a float32 scale a for each block of 256.
+
+    An int8 code q stands for a * q|q| / 127**2, and a uint8 one for a * (q / 255)**4.
+    """
+
+    BLOCK_SIZE: ClassVar[int] = 256
+
+    codes: torch.Tensor
+    scales: torch.Tensor
+
+    @property
+    def signed(self) -> bool:
+        return self.codes.dtype == torch.int8
+
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + self.scales.nbytes

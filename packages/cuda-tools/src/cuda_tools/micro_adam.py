@@ -8,7 +8,7 @@ from cuda_tools import _core
 from cuda_tools.backends import dispatch
 from cuda_tools.micro_adam_format import STATISTICS, MicroAdamSettings
 from cuda_tools.reference import micro_adam as reference
-from cuda_tools.state import Item
+from cuda_tools.state import Item, finish_step
 
 
 def micro_adam_step(
@@ -32,8 +32,5 @@ def micro_adam_step(
         )
         sums = torch.zeros(blocks, len(STATISTICS), dtype=torch.float32, device=device)
     dispatch(device, _core.micro_adam, reference.micro_adam, list(groups), non_finite, sums)
-    for _, items in groups:
-        for item in items:
-            item[2]["step"] += 1
-    torch.autograd.graph.increment_version([item[0] for _, items in groups for item in items])
+    finish_step([item for _, items in groups for item in items])
     return {} if sums is None else dict(zip(STATISTICS, sums.sum(0), strict=True))

@@ -55,7 +55,7 @@ class MicroAdamSettings(NamedTuple):
             checks.real("eps", options["eps"]),
             block,
             checks.flag("stochastic_rounding", options["stochastic_rounding"]),
-            checks.integer("seed", options["seed"], 0, (1 << 64) - 1),
+            checks.seed(options["seed"]),
         )
 
     def state_specs(self, length: int) -> dict[str, TensorSpec]:

@@ -33,13 +33,26 @@ def _micro_adam(x: torch.Tensor) -> list[torch.Tensor]:
     return [weight, state["window_offsets"], state["error_codes"]]
 
 
+def _rule_step(x: torch.Tensor) -> list[torch.Tensor]:
+    settings = ct.RuleSettings(ct.rules.Adam(), lr=0.1, decay=0.99)
+    weight = x[0].clone()
+    state = ct.allocate_state(ct.rule_state_specs(settings.rule, _LENGTH, coded=True), x.device)
+    non_finite = torch.zeros((), dtype=torch.int64, device=x.device)
+    for gradient in x:
+        ct.rule_step([(settings, [(weight, gradient, state, 0)])], non_finite)
+    return [weight, state["exp_avg"], state["exp_avg_sq"]]
+
+
 CASES: dict[str, Case] = {
     "block_topk": lambda x: [_rows(x).positions(), _rows(x).values],
     "gather_rows": lambda x: [ct.gather_rows(x[0], _rows(x)).values],
     "scatter_rows": lambda x: [ct.scatter_rows(_rows(x), x[0].clone())],
     "encode4": _encoded,
     "decode4": lambda x: [ct.decode4(ct.encode4(x), x.dtype)],
+    "encode8": lambda x: [ct.encode8(x).codes, ct.encode8(x.abs(), signed=False).codes],
+    "decode8": lambda x: [ct.decode8(ct.encode8(x), x.dtype)],
     "micro_adam": _micro_adam,
+    "rule_step": _rule_step,
 }
 
 
@@ -51,7 +64,7 @@ def mismatch(case: Case, device: torch.device) -> str | None:
             expected = case(data.to(dtype))
         try:
             actual = [tensor.cpu() for tensor in case(data.to(device, dtype))]
-            torch.testing.assert_close(actual, expected, rtol=1e-6, atol=1e-6)
+            torch.testing.assert_close(actual, expected, rtol=0, atol=0)
         except (AssertionError, RuntimeError) as error:
             return f"{dtype}: {' '.join(str(error).split())}"
     return None

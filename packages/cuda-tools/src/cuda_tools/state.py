@@ -1,6 +1,6 @@
 """How an optimizer's state for one tensor is described, and handed to a kernel."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -30,4 +30,11 @@ def allocate_state(specs: Mapping[str, TensorSpec], device: torch.device | str) 
         name: torch.zeros(spec.length, dtype=spec.dtype, device=device)
         for name, spec in specs.items()
     }
-    return {"step": 0, **tensors}
+    return {**tensors, "step": 0}
+
+
+def finish_step(items: Sequence[Item]) -> None:
+    """Advance the step counts, and tell autograd that a kernel has written the weights."""
+    for item in items:
+        item[2]["step"] += 1
+    torch.autograd.graph.increment_version([item[0] for item in items])

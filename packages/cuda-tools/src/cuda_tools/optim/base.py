@@ -2,10 +2,12 @@
 
 import abc
 import collections
+import contextlib
+import dataclasses
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Generic, Protocol, TypeVar, overload
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Generic, TypeVar, overload
 
 import torch
 from torch.optim.optimizer import ParamsT, StateDict
@@ -16,13 +18,16 @@ from cuda_tools.optim.non_finite import NonFiniteReport
 from cuda_tools.state import Item, State, TensorSpec, allocate_state
 
 
-class GroupSettings(Protocol):
-    def state_specs(self, length: int) -> dict[str, TensorSpec]: ...
+Settings = TypeVar("Settings")
 
 
-Settings = TypeVar("Settings", bound=GroupSettings)
-Work = list[tuple[Settings, list[Item]]]
-"""What a step has to do on one device: each group's settings, with its tensors."""
+@dataclasses.dataclass
+class Work(Generic[Settings]):
+    """A group's share of a step on one device. Items hold the local parts of the parameters."""
+
+    settings: Settings
+    items: list[Item]
+    parameters: list[torch.Tensor]
 
 
 def _device_memory(device: torch.device) -> float:
@@ -41,8 +46,8 @@ class KernelOptimizer(torch.optim.Optimizer, abc.ABC, Generic[Settings]):
     """
 
     format_version: ClassVar[int]
-    state_options: ClassVar[tuple[str, ...]]
-    """The options that give the state its meaning. They are fixed once it exists."""
+    counters: ClassVar[tuple[str, ...]] = ("step",)
+    """The integers in each parameter's state."""
     memory_advice: ClassVar[str]
     """What to do if the state cannot fit."""
 
@@ -55,11 +60,21 @@ class KernelOptimizer(torch.optim.Optimizer, abc.ABC, Generic[Settings]):
         """Return a group's settings, or raise ValueError."""
 
     @abc.abstractmethod
+    def state_options(self, settings: Settings) -> dict[str, float]:
+        """Return the options that give the state its meaning. They are fixed once it exists."""
+
+    @abc.abstractmethod
+    def state_specs(
+        self, settings: Settings, parameter: torch.Tensor, shard: Sequence[int]
+    ) -> dict[str, TensorSpec]:
+        """Describe the state of the part of a parameter that has the shape `shard`."""
+
+    @abc.abstractmethod
     def check_values(self, settings: Settings, state: State, length: int) -> None:
         """Raise ValueError or IndexError if no run could have produced a restored state."""
 
     @abc.abstractmethod
-    def apply(self, work: Work[Settings], non_finite: torch.Tensor) -> None:
+    def apply(self, work: list[Work[Settings]], non_finite: torch.Tensor) -> None:
         """Take one step on the device of the counter `non_finite`, and advance the step counts."""
 
     @functools.cached_property
@@ -75,7 +90,7 @@ class KernelOptimizer(torch.optim.Optimizer, abc.ABC, Generic[Settings]):
         needed: collections.Counter[torch.device] = collections.Counter()
         for parameter in group["params"]:
             if parameter.requires_grad:
-                specs = settings.state_specs(sharding.largest_shard(parameter))
+                specs = self.state_specs(settings, parameter, sharding.largest_shard(parameter))
                 needed[parameter.device] += sum(spec.nbytes for spec in specs.values())
         return needed
 
@@ -106,45 +121,56 @@ class KernelOptimizer(torch.optim.Optimizer, abc.ABC, Generic[Settings]):
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
         """Update every parameter that has a gradient. Return the closure's loss, if one is given."""
+        return self.step_with(self.apply, closure)
+
+    def step_with(
+        self, apply: Callable[[list[Work[Settings]], torch.Tensor], None], closure: Callable[[], float] | None
+    ) -> float | None:
+        """For subclasses whose `step` takes more arguments: step with a variant of `apply`."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._update()
+        selection, first = [], 0
+        for group in self.param_groups:
+            selection.append((group, enumerate(group["params"], first)))
+            first += len(group["params"])
+        self._update(apply, selection)
         return loss
 
-    @torch.compiler.disable
+    def step_one(self, group_index: int, index: int) -> None:
+        """Update one parameter, given by its place in `param_groups`, exactly as `step` would."""
+        group = self.param_groups[group_index]
+        first = sum(len(earlier["params"]) for earlier in self.param_groups[:group_index])
+        self._update(self.apply, [(group, [(first + index, group["params"][index])])])
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.no_grad()
-    def _update(self) -> None:
+    def _update(
+        self,
+        apply: Callable[[list[Work[Settings]], torch.Tensor], None],
+        selection: Sequence[tuple[Mapping[str, Any], Iterable[tuple[int, torch.Tensor]]]],
+    ) -> None:
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
                 f"{type(self).__name__} counts steps on the host, so a CUDA graph cannot replay "
                 "it; call step() outside the graph"
             )
-        for device, work in self._collect_work().items():
-            self.apply(work, self._non_finite.counter(device))
+        by_device = collections.defaultdict(list)
+        for group, numbered in selection:
+            for device, work in self._collect(self.read_settings(group), numbered).items():
+                by_device[device].append(work)
+        for device, works in by_device.items():
+            apply(works, self._non_finite.counter(device))
         self._non_finite.poll()
 
-    def _collect_work(self) -> dict[torch.device, Work[Settings]]:
-        work: dict[torch.device, Work[Settings]] = collections.defaultdict(list)
-        first = 0
-        for group in self.param_groups:
-            settings = self.read_settings(group)
-            for device, items in self._items(settings, group["params"], first).items():
-                work[device].append((settings, items))
-            first += len(group["params"])
-        return work
-
-    def _options(self, settings: Settings) -> dict[str, Any]:
-        return {name: getattr(settings, name) for name in self.state_options}
-
-    def _items(
-        self, settings: Settings, parameters: Sequence[torch.Tensor], first: int
-    ) -> dict[torch.device, list[Item]]:
-        options = self._options(settings)
-        probe = next(iter(settings.state_specs(0)))
-        items: dict[torch.device, list[Item]] = collections.defaultdict(list)
-        for stream, parameter in enumerate(parameters, first):
+    def _collect(
+        self, settings: Settings, numbered: Iterable[tuple[int, torch.Tensor]]
+    ) -> dict[torch.device, Work[Settings]]:
+        options = self.state_options(settings)
+        works: dict[torch.device, Work[Settings]] = {}
+        current = None
+        for stream, parameter in numbered:
             weight, gradient = parameter, parameter.grad
             if gradient is None:
                 continue
@@ -154,32 +180,53 @@ class KernelOptimizer(torch.optim.Optimizer, abc.ABC, Generic[Settings]):
                 )
             if type(parameter) is not torch.nn.Parameter and sharding.is_distributed(parameter):
                 weight, gradient = sharding.local(parameter), sharding.local_gradient(parameter)
-                stream += sharding.shard_index(parameter) << 32
+                stream += sharding.shard_index(parameter) << sharding.SHARD_STREAM_SHIFT
                 torch.autograd.graph.increment_version(parameter)
-            device = weight.device
+            if (device := weight.device) != current:
+                current, work = device, works.setdefault(device, Work(settings, [], []))
             state = self.state.get(parameter)
             if not state:
-                checks.plain_tensor("a parameter", weight)
-                state = self.state[parameter] = allocate_state(
-                    settings.state_specs(weight.numel()), device
-                ) | {"layout": sharding.layout(parameter), "options": dict(options)}
+                state = self.state[parameter] = self.new_state(settings, parameter)
             elif state["options"] != options:
                 raise ValueError(
                     f"the state was built for {state['options']}, which cannot change to {options}; "
                     "set them back, or make a new optimizer"
                 )
-            elif state[probe].device != device:
-                state.update({name: state[name].to(device) for name in settings.state_specs(0)})
-            items[device].append((weight, gradient, state, stream))
-        return items
+            elif next(iter(state.values())).device != device:
+                state.update({k: v.to(device) for k, v in state.items() if torch.is_tensor(v)})
+            work.items.append((weight, gradient, state, stream))
+            work.parameters.append(parameter)
+        return works
+
+    def _local_specs(self, settings: Settings, parameter: torch.Tensor) -> dict[str, TensorSpec]:
+        return self.state_specs(settings, parameter, sharding.local(parameter).shape)
+
+    def new_state(self, settings: Settings, parameter: torch.Tensor) -> State:
+        """Return a parameter's state before its first step. Its tensors come first."""
+        checks.plain_tensor("a parameter", sharding.local(parameter))
+        state = allocate_state(self._local_specs(settings, parameter), parameter.device)
+        described = {"layout": sharding.layout(parameter), "options": self.state_options(settings)}
+        return state | dict.fromkeys(self.counters, 0) | described
+
+    def saved_form(self, settings: Settings, parameter: torch.Tensor, state: State) -> State:
+        """Return a parameter's state as a checkpoint holds it."""
+        if not sharding.splits(parameter):
+            return state
+        largest = self.state_specs(settings, parameter, sharding.largest_shard(parameter))
+        return state | {
+            name: sharding.stack_shards(parameter, state[name], spec.nbytes)
+            for name, spec in largest.items()
+        }
 
     def memory_usage(self) -> dict[str, int]:
         """Return the bytes of state that this process holds, by part. A step allocates them."""
         usage: collections.Counter[str] = collections.Counter()
         for group in self.param_groups:
-            states = [self.state.get(parameter) for parameter in group["params"]]
-            for name, spec in self.read_settings(group).state_specs(0).items():
-                usage[spec.part] += sum(state[name].nbytes for state in states if state)
+            settings = self.read_settings(group)
+            for parameter in group["params"]:
+                for name, spec in self._local_specs(settings, parameter).items():
+                    state = self.state.get(parameter)
+                    usage[spec.part] += state[name].nbytes if state else 0
         return dict(usage)
 
     def state_dict(self) -> StateDict:
@@ -189,13 +236,16 @@ class KernelOptimizer(torch.optim.Optimizer, abc.ABC, Generic[Settings]):
             for group, packed_group in zip(self.param_groups, packed["param_groups"], strict=True):
                 settings = self.read_settings(group)
                 for parameter, key in zip(group["params"], packed_group["params"], strict=True):
-                    if sharding.splits(parameter) and (state := packed["state"].get(key)):
-                        largest = settings.state_specs(sharding.largest_shard(parameter))
-                        packed["state"][key] = checkpoint.export_shard(parameter, state, largest)
+                    if state := packed["state"].get(key):
+                        packed["state"][key] = self.saved_form(settings, parameter, state)
 
         self._non_finite.poll(wait=True)
         with self.register_state_dict_post_hook(export_shards, prepend=True):
             return super().state_dict()
+
+    def convert_foreign(self, saved: StateDict) -> StateDict:
+        """Return another optimizer's checkpoint in this one's format, or raise ValueError."""
+        raise ValueError("it has no format_version, so another kind of optimizer saved it")
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Restore a copy of the state, or raise CheckpointError and change nothing."""
@@ -203,7 +253,17 @@ class KernelOptimizer(torch.optim.Optimizer, abc.ABC, Generic[Settings]):
 
         # As hooks, these run inside the user's own, and keep the tensors from PyTorch's casts.
         def take(_: torch.optim.Optimizer, saved: StateDict) -> StateDict:
-            restored.update(self._restore(saved))
+            with self._loading("the checkpoint"):
+                sizes = [len(group["params"]) for group in self.param_groups]
+                if (saved_sizes := [len(group["params"]) for group in saved["param_groups"]]) != sizes:
+                    raise ValueError(f"its groups hold {saved_sizes} parameters, not {sizes}")
+                if "format_version" not in saved["param_groups"][0]:
+                    saved = self.convert_foreign(saved)
+                keys = {key for group in saved["param_groups"] for key in group["params"]}
+                if strays := saved["state"].keys() - keys:
+                    raise ValueError(f"it has state for parameters in no group: {list(strays)}")
+            for number, group in enumerate(saved["param_groups"]):
+                restored.update(self._restore_group(number, group, saved["state"]))
             return {**saved, "state": {}}
 
         with (
@@ -212,49 +272,30 @@ class KernelOptimizer(torch.optim.Optimizer, abc.ABC, Generic[Settings]):
         ):
             super().load_state_dict(state_dict)
 
-    @torch.no_grad()
-    def _restore(self, saved: StateDict) -> dict[torch.Tensor, State]:
-        restored = {}
-        where = "the checkpoint"
-        try:
-            states, saved_groups = dict(saved["state"]), saved["param_groups"]
-            sizes = [len(group["params"]) for group in self.param_groups]
-            if (saved_sizes := [len(group["params"]) for group in saved_groups]) != sizes:
-                raise ValueError(f"its groups hold {saved_sizes} parameters, not {sizes}")
-            for number, group in enumerate(self.param_groups):
-                where = f"group {number} of the checkpoint"
-                settings = self._saved_settings(saved_groups[number], group)
-                for parameter, key in zip(group["params"], saved_groups[number]["params"], strict=True):
-                    where = f"the saved state of parameter {key}"
-                    if state := states.pop(key, None):
-                        length = sharding.local(parameter).numel()
-                        restored[parameter] = checkpoint.restore(
-                            parameter, state, settings.state_specs(length), self._options(settings)
-                        )
-                        self.check_values(settings, restored[parameter], length)
-            if states:
-                where = "the checkpoint"
-                raise ValueError(f"it has state for parameters in no group: {list(states)}")
-        except (ValueError, IndexError, KeyError, TypeError, AttributeError) as error:
-            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-            message = f"{type(self).__name__} cannot load {where}: {cause}"
-            raise checkpoint.CheckpointError(message) from error
-        return restored
+    def _loading(self, what: str) -> contextlib.AbstractContextManager[None]:
+        return checkpoint.explained(f"{type(self).__name__} cannot load {what}")
 
-    def _saved_settings(self, saved: Mapping[str, Any], group: Mapping[str, Any]) -> Settings:
-        version = saved.get("format_version")
-        if version is None:
-            raise ValueError("it has no format_version, so another kind of optimizer saved it")
-        if version != self.format_version:
-            raise ValueError(
-                f"it has format version {version}, and this release reads version "
-                f"{self.format_version}; upgrade the package"
-            )
-        settings = self.read_settings(saved)
-        checkpoint.require_same(
-            "state format",
-            self._options(settings),
-            self._options(self.read_settings(group)),
-            "Construct the optimizer with the saved values.",
-        )
-        return settings
+    @torch.no_grad()
+    def _restore_group(
+        self, number: int, saved: Mapping[str, Any], states: Mapping[Any, State]
+    ) -> dict[torch.Tensor, State]:
+        group = self.param_groups[number]
+        with self._loading(f"group {number} of the checkpoint"):
+            if (version := saved["format_version"]) != self.format_version:
+                raise ValueError(
+                    f"it has format version {version}, and this release reads version "
+                    f"{self.format_version}; upgrade the package"
+                )
+            settings = self.read_settings(saved)
+            options, current = self.state_options(settings), self.state_options(self.read_settings(group))
+            remedy = "Construct the optimizer with the saved values."
+            checkpoint.require_same("state format", options, current, remedy)
+        restored = {}
+        for parameter, key in zip(group["params"], saved["params"], strict=True):
+            if states.get(key):
+                with self._loading(f"the saved state of parameter {key}"):
+                    specs = self._local_specs(settings, parameter)
+                    state = checkpoint.restore(parameter, states[key], specs, options, self.counters)
+                    self.check_values(settings, state, sharding.local(parameter).numel())
+                restored[parameter] = state
+        return restored

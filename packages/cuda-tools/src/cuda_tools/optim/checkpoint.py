@@ -3,7 +3,8 @@
 PyTorch's loader casts state to the parameter's dtype, which would destroy codes and offsets.
 """
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -31,12 +32,14 @@ def require_same(what: str, saved: Any, current: Mapping[str, Any], remedy: str)
     raise ValueError(f"it has another {what}: {differences}. {remedy}")
 
 
-def export_shard(parameter: torch.Tensor, state: State, largest: Mapping[str, TensorSpec]) -> State:
-    """Return a sharded parameter's state as checkpoints hold it. `largest` is that of any rank."""
-    return state | {
-        name: sharding.stack_shards(parameter, state[name], spec.nbytes)
-        for name, spec in largest.items()
-    }
+@contextlib.contextmanager
+def explained(attempt: str) -> Iterator[None]:
+    """Turn whatever a malformed checkpoint causes into a CheckpointError."""
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise CheckpointError(f"{attempt}: {cause}") from error
 
 
 def restore(
@@ -44,6 +47,7 @@ def restore(
     saved: Mapping[str, Any],
     specs: Mapping[str, TensorSpec],
     options: Mapping[str, Any],
+    counters: Sequence[str],
 ) -> State:
     """Return a checked copy of `saved` on the parameter's device."""
     layout = sharding.layout(parameter)
@@ -54,18 +58,16 @@ def restore(
         "State follows the shards, so resume with the same model and world size.",
     )
     require_same("state format", saved.get("options"), options, "Use the saved values.")
-    state = {
-        "step": checks.integer("step", saved.get("step"), 0, 1 << 62),
-        "layout": layout,
-        "options": dict(options),
-    }
-    if unknown := saved.keys() - state.keys() - specs.keys():
-        raise ValueError(f"it has entries that this optimizer would drop: {sorted(unknown)}")
+    state: State = {}
     for name, spec in specs.items():
         try:
             state[name] = _restore_tensor(parameter, saved.get(name), spec)
         except ValueError as error:
             raise ValueError(f"{name} does not fit: {error}") from None
+    state |= {name: checks.integer(name, saved.get(name), 0, 1 << 62) for name in counters}
+    state |= {"layout": layout, "options": dict(options)}
+    if unknown := saved.keys() - state.keys():
+        raise ValueError(f"it has entries that this optimizer would drop: {sorted(unknown)}")
     return state
 
 

@@ -1,12 +1,17 @@
 """DTensor parameters, as FSDP2 and tensor parallelism make them. State follows the local shard."""
 
 import dataclasses
-import math
+import gc
+from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 _HEADER_BYTES = 8
+
+SHARD_STREAM_SHIFT = 32
+"""An item's stream is its parameter's number, with the shard's number from this bit on."""
 
 
 def is_distributed(tensor: Any) -> bool:
@@ -61,12 +66,12 @@ def shard_index(parameter: torch.Tensor) -> int:
     return index
 
 
-def largest_shard(parameter: torch.Tensor) -> int:
-    """Return the number of elements of the largest shard on any rank."""
+def largest_shard(parameter: torch.Tensor) -> list[int]:
+    """Return the shape of the largest shard on any rank."""
     shape = list(parameter.shape)
     for split in splits(parameter):
         shape[split.tensor_dim] = -(-shape[split.tensor_dim] // split.count)
-    return math.prod(shape)
+    return shape
 
 
 def layout(parameter: torch.Tensor) -> dict[str, int]:
@@ -113,3 +118,21 @@ def unstack_shard(
     if saved != shard_index(parameter):
         raise ValueError(f"it is shard {saved}, but this rank holds shard {shard_index(parameter)}")
     return row[_HEADER_BYTES : _HEADER_BYTES + nbytes].view(dtype)
+
+
+def find_ddp(parameters: Iterable[torch.Tensor]) -> dict[torch.Tensor, DistributedDataParallel]:
+    """Return the DistributedDataParallel wrapper of each parameter that has one.
+
+    DDP leaves no mark on parameters, and that a process group exists does not say that they are
+    replicated over it. So this searches the live objects; call it once.
+    """
+    if not torch.distributed.is_available() or not torch.distributed.is_initialized():
+        return {}
+    wanted = set(parameters)
+    wrappers = [found for found in gc.get_objects() if issubclass(type(found), DistributedDataParallel)]
+    return {
+        parameter: wrapper
+        for wrapper in wrappers
+        for name, parameter in wrapper.module.named_parameters()
+        if parameter in wanted and name not in wrapper.parameters_to_ignore
+    }

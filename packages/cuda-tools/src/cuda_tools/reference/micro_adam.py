@@ -7,7 +7,7 @@ import torch
 from cuda_tools.formats import BlockSparseRows, Coded4
 from cuda_tools.micro_adam_format import MicroAdamSettings
 from cuda_tools.reference.codec4 import LARGEST_CODED, decode4, encode4
-from cuda_tools.reference.rounding import random_key, round_bfloat16_stochastically
+from cuda_tools.reference.rounding import exact_sqrt, random_key, round_bfloat16_stochastically
 from cuda_tools.reference.sparse_rows import block_topk
 from cuda_tools.state import Item
 
@@ -41,7 +41,7 @@ def _update(settings: MicroAdamSettings, window: BlockSparseRows, step: int) -> 
         first.index_add_(0, positions[row], values[row] * weights[0])
         second.index_add_(0, positions[row], values[row] * weights[1] * values[row])
         weights = weights * betas
-    denominator = second.sqrt() + settings.eps
+    denominator = exact_sqrt(second) + settings.eps
     return torch.where(denominator > 0, first / denominator, 0)
 
 

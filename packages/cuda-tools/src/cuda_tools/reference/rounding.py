@@ -1,4 +1,4 @@
-"""Counter-based random bits, and rounding into bfloat16 in ways that PyTorch lacks."""
+"""Counter-based random bits, and roundings that PyTorch lacks."""
 
 import torch
 
@@ -35,3 +35,8 @@ def floor_bfloat16(x: torch.Tensor) -> torch.Tensor:
 def round_bfloat16_stochastically(x: torch.Tensor, key: int) -> torch.Tensor:
     """Round flat float32 values away from zero with a probability equal to the fraction cut off."""
     return _truncate(x, random_bits16(key, x))
+
+
+def exact_sqrt(x: torch.Tensor) -> torch.Tensor:
+    """Return correctly rounded float32 roots. PyTorch's own may be one unit off on a CPU."""
+    return x.double().sqrt().float() if x.is_cpu else x.sqrt()

@@ -1,14 +1,15 @@
 """MicroAdam: an Adam-like optimizer with under one byte of state per parameter."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.optim.optimizer import ParamsT
 
 import cuda_tools
-from cuda_tools import MicroAdamSettings, State, Work
+from cuda_tools import MicroAdamSettings, State, TensorSpec, Work
 from micro_adam.diagnostics import Diagnostics
 
 
@@ -46,7 +47,6 @@ class MicroAdam(cuda_tools.KernelOptimizer[MicroAdamSettings]):
     """
 
     format_version = 1
-    state_options = ("m", "k_init", "quant_block_size", "topk_block_size")
     memory_advice = "lower m or k_init"
 
     _diagnostics: Diagnostics | None = None
@@ -100,6 +100,15 @@ class MicroAdam(cuda_tools.KernelOptimizer[MicroAdamSettings]):
     def read_settings(self, group: Mapping[str, Any]) -> MicroAdamSettings:
         return MicroAdamSettings.checked(group)
 
+    def state_options(self, settings: MicroAdamSettings) -> dict[str, float]:
+        names = "m", "k_init", "quant_block_size", "topk_block_size"
+        return {name: getattr(settings, name) for name in names}
+
+    def state_specs(
+        self, settings: MicroAdamSettings, parameter: torch.Tensor, shard: Sequence[int]
+    ) -> dict[str, TensorSpec]:
+        return settings.state_specs(math.prod(shard))
+
     def check_values(self, settings: MicroAdamSettings, state: State, length: int) -> None:
         window, error = settings.window(state, length), settings.error(state, length)
         window.validate()
@@ -108,7 +117,8 @@ class MicroAdam(cuda_tools.KernelOptimizer[MicroAdamSettings]):
         if not ((error.lo <= error.hi) & (error.hi.float() - error.lo.float()).isfinite()).all():
             raise ValueError("error_lo and error_hi are not finite ranges")
 
-    def apply(self, work: Work[MicroAdamSettings], non_finite: torch.Tensor) -> None:
-        sums = cuda_tools.micro_adam_step(work, non_finite, statistics=self._diagnostics is not None)
+    def apply(self, work: list[Work[MicroAdamSettings]], non_finite: torch.Tensor) -> None:
+        groups = [(part.settings, part.items) for part in work]
+        sums = cuda_tools.micro_adam_step(groups, non_finite, statistics=self._diagnostics is not None)
         if self._diagnostics is not None:
-            self._diagnostics.add(sums, sum(item[0].numel() for _, items in work for item in items))
+            self._diagnostics.add(sums, sum(item[0].numel() for _, items in groups for item in items))

@@ -1,0 +1,93 @@
+// The 8-bit root code. Each block of 256 elements has a float32 scale a, its greatest magnitude.
+//
+//   signed:        q = sign(x) round(127 (|x| / a)^(1/2))          x' = a q |q| / 127^2
+//   non-negative:  q = floor(255 (x / a)^(1/4) + u), >= 1 if x > 0  x' = a (q / 255)^4
+//
+// u is uniform in [0, 1). A second moment moves by far less than a code's spacing in one step, so
+// rounding it to nearest would discard most changes.
+#pragma once
+
+#include "common/random.h"
+#include "common/views.h"
+
+namespace cuda_tools {
+
+constexpr int kCode8Block = 256;
+
+// A block with a smaller scale is stored as zeros, which keeps 1 / a finite.
+constexpr float kSmallestScale = 0x1p-110f;
+
+// The argument of a root is raised to this, far below anything that changes a code.
+constexpr float kSmallestRatio = 0x1p-100f;
+
+template <bool kSigned>
+using Code8 = std::conditional_t<kSigned, int8_t, uint8_t>;
+
+// What the encoder takes in place of x. Rules that divide by a root have computed it already.
+template <bool kSigned, class F>
+CT_INLINE F encoder_input(F x) {
+  return kSigned ? x : Lanes<F>::sqrt(x);
+}
+
+template <bool kSigned>
+struct Decoder8 {
+  float unit;
+
+  CT_INLINE explicit Decoder8(float scale)
+      : unit(scale * (kSigned ? float(1.0 / 16129) : float(1.0 / 4228250625))) {}
+
+  template <class F>
+  CT_INLINE F decode(F q) const {
+    return (kSigned ? q * absolute(q) : (q * q) * (q * q)) * unit;
+  }
+};
+
+template <bool kSigned>
+struct Encoder8 {
+  float scale, factor;
+
+  // `most` is the greatest `magnitude` in the block.
+  CT_INLINE explicit Encoder8(int32_t most) {
+    const float largest = bit_cast<float>(most);
+    scale = largest < kSmallestScale ? 0.0f : largest;
+    factor = !(scale > 0.0f) ? 0.0f : kSigned ? 16129.0f / largest : 65025.0f / sqrtf(largest);
+  }
+
+  // The code is the result's low byte. `noise` is uniform below 2^16.
+  template <class F>
+  CT_INLINE Bits<F> encode(F input, Bits<F> noise) const {
+    const F scaled = absolute(input) * factor;
+    const F root = Lanes<F>::sqrt_of_normal(greater(scaled, splat<F>(kSmallestRatio)));
+    if constexpr (kSigned) {
+      // Adding 1.5 * 2^23 rounds to nearest and leaves the integer in the low bits.
+      return bits_of(bit_cast<F>(bits_of(root) | (bits_of(input) & 0x80000000u)) + 0x1.8p23f);
+    } else {
+      const F uniform = bit_cast<F>(noise << 7 | 0x3F800000u) - 1.0f;
+      const F rounded = lesser(greater(root + uniform, splat<F>(1.0f)), splat<F>(255.0f));
+      return Lanes<F>::floor_small(scaled > 0.0f ? rounded : F{});
+    }
+  }
+};
+
+// A tensor's codes and scales, or with null scales, its float32 values.
+struct StateView {
+  void* data;
+  float* scales;
+};
+
+struct Codec8Arguments {
+  DenseView dense;
+  StateView coded;
+  int64_t length;
+  bool is_signed;
+  uint32_t key;
+};
+
+// For the stand-alone encoder. A NaN scale makes the block decode to NaN, so faults stay visible.
+template <bool kSigned, class F>
+CT_INLINE F checked_for_coding(F x) {
+  const F nan = splat<F>(NAN), valid = is_finite(x) ? x : nan;
+  return kSigned ? valid : valid >= 0.0f ? valid : nan;
+}
+
+}  // namespace cuda_tools

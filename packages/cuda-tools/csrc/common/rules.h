@@ -1,0 +1,125 @@
+// Element-wise update rules. One kernel serves them all, with float32 or 8-bit state.
+//
+// A rule is a struct of float coefficients, which cuda_tools/rules.py computes for each step in the
+// same order. `apply` advances the states and returns the direction d of w <- w - lr d. Bit i of
+// kNonNegative marks a state that cannot be negative.
+#pragma once
+
+#include "common/codec8.h"
+
+namespace cuda_tools {
+
+template <class F>
+struct StateValue {
+  F value;
+  F encoded;  // see `encoder_input`
+
+  CT_INLINE F set(F x) { return encoded = value = x; }
+
+  // Returns the root.
+  CT_INLINE F set_non_negative(F x) { return encoded = encoder_input<false>(value = x); }
+};
+
+template <class F>
+CT_INLINE F ratio(F numerator, F denominator) {
+  return denominator > 0.0f ? numerator / denominator : F{};
+}
+
+struct Descent {
+  static constexpr int kStates = 0, kNonNegative = 0;
+
+  template <class F>
+  CT_INLINE F apply(F g, StateValue<F>*) const {
+    return g;
+  }
+};
+
+template <bool kAmsGrad>
+struct Adam {
+  static constexpr int kStates = 2 + kAmsGrad, kNonNegative = 0b110;
+  float beta1, gain1, beta2, gain2, correction1, root_correction2, eps;
+
+  template <class F>
+  CT_INLINE F apply(F g, StateValue<F>* s) const {
+    const F first = s[0].set(s[0].value * beta1 + g * gain1);
+    F root = s[1].set_non_negative(s[1].value * beta2 + g * g * gain2);
+    if constexpr (kAmsGrad) root = s[2].set_non_negative(greater(s[2].value, s[1].value));
+    return ratio(first * correction1, root * root_correction2 + eps);
+  }
+};
+
+struct Momentum {
+  static constexpr int kStates = 1, kNonNegative = 0;
+  float momentum, gain, gradient_share, buffer_share;
+
+  template <class F>
+  CT_INLINE F apply(F g, StateValue<F>* s) const {
+    return s[0].set(s[0].value * momentum + g * gain) * buffer_share + g * gradient_share;
+  }
+};
+
+// Centred, it keeps the variance itself: the difference of two quantized moments could vanish.
+template <bool kCentered, bool kMomentum>
+struct RmsProp {
+  static constexpr int kStates = 1 + kCentered + kMomentum, kNonNegative = 0b001;
+  float alpha, gain, eps, momentum;
+
+  template <class F>
+  CT_INLINE F apply(F g, StateValue<F>* s) const {
+    F square = g * g;
+    if constexpr (kCentered) {
+      const F deviation = g - s[1].value;
+      s[1].set(s[1].value + deviation * gain);
+      square = deviation * deviation * alpha;
+    }
+    const F direction = ratio(g, s[0].set_non_negative(s[0].value * alpha + square * gain) + eps);
+    if constexpr (!kMomentum) return direction;
+    return s[kStates - 1].set(s[kStates - 1].value * momentum + direction);
+  }
+};
+
+struct Adagrad {
+  static constexpr int kStates = 1, kNonNegative = 0b1;
+  float initial, slowdown, eps;
+
+  template <class F>
+  CT_INLINE F apply(F g, StateValue<F>* s) const {
+    const F sum = lesser(s[0].value + initial + g * g, splat<F>(0x1p126f));
+    return ratio(g * slowdown, s[0].set_non_negative(sum) + eps);
+  }
+};
+
+struct Lion {
+  static constexpr int kStates = 1, kNonNegative = 0;
+  float beta1, gain1, beta2, gain2;
+
+  template <class F>
+  CT_INLINE F apply(F g, StateValue<F>* s) const {
+    const F blend = s[0].value * beta1 + g * gain1;
+    s[0].set(s[0].value * beta2 + g * gain2);
+    return blend > 0.0f ? splat<F>(1.0f) : blend < 0.0f ? splat<F>(-1.0f) : F{};
+  }
+};
+
+#define CT_RULES(X)                                 \
+  X("descent", Descent)                             \
+  X("adam", Adam<false>)                            \
+  X("amsgrad", Adam<true>)                          \
+  X("momentum", Momentum)                           \
+  X("rmsprop", RmsProp<false, false>)               \
+  X("rmsprop_centered", RmsProp<true, false>)       \
+  X("rmsprop_momentum", RmsProp<false, true>)       \
+  X("rmsprop_centered_momentum", RmsProp<true, true>) \
+  X("adagrad", Adagrad)                             \
+  X("lion", Lion)
+
+// Calls body(name, rule) for the rule with that place in the list.
+template <class Body>
+static inline void with_rule(int index, Body&& body) {
+#define CT_CASE(name, ...) \
+  if (index-- == 0) return body(name, __VA_ARGS__{});
+  CT_RULES(CT_CASE)
+#undef CT_CASE
+}
+
+}  // namespace cuda_tools

@@ -1,0 +1,44 @@
+"""The 8-bit root code."""
+
+import math
+
+import torch
+from torch.nn import functional
+
+from cuda_tools.formats import Coded8
+from cuda_tools.reference.rounding import exact_sqrt, random_bits16
+
+SMALLEST_SCALE = 2.0**-110
+
+
+def _blocks(x: torch.Tensor) -> torch.Tensor:
+    flat = x.reshape(-1).float()
+    return functional.pad(flat, (0, -len(flat) % Coded8.BLOCK_SIZE)).view(-1, Coded8.BLOCK_SIZE)
+
+
+def _unblock(blocks: torch.Tensor, out: torch.Tensor) -> None:
+    out.copy_(blocks.view(-1)[: out.numel()].view(out.shape))
+
+
+def encode8(x: torch.Tensor, coded: Coded8, key: int) -> None:
+    blocks = _blocks(x)
+    blocks = torch.where(blocks.isfinite() & ((blocks >= 0) | coded.signed), blocks, math.nan)
+    largest = blocks.abs().amax(1, keepdim=True)
+    usable = largest >= SMALLEST_SCALE
+    if coded.signed:
+        factor = torch.full_like(largest, 127**2) / largest
+        codes = exact_sqrt(blocks.abs() * factor).copysign(blocks).round()
+    else:
+        scaled = exact_sqrt(blocks) * (torch.full_like(largest, 255**2) / exact_sqrt(largest))
+        uniform = random_bits16(key, blocks).view(blocks.shape) / 2**16
+        codes = torch.where(scaled > 0, (exact_sqrt(scaled) + uniform).clamp(1, 255).floor(), 0)
+    _unblock(torch.where(usable, codes, 0), coded.codes)
+    coded.scales.copy_(torch.where(largest < SMALLEST_SCALE, 0, largest).view(-1))
+
+
+def decode8(coded: Coded8, out: torch.Tensor) -> None:
+    q, scales = _blocks(coded.codes), coded.scales[:, None]
+    if coded.signed:
+        _unblock(q * q.abs() * (scales * (1 / 127**2)), out)
+    else:
+        _unblock((q * q) * (q * q) * (scales * (1 / 255**4)), out)

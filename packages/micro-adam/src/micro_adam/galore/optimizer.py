@@ -1,0 +1,299 @@
+"""The GaLore optimizers."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.optim.optimizer import ParamsT
+
+import cuda_tools
+from cuda_tools import Item, State, TensorSpec, Work, checks, matmul, rules, sharding
+from micro_adam.eight_bit import AdamW8bit
+from micro_adam.galore.bases import Bases, find_bases
+from micro_adam.galore.projection import PROJECTION_TYPES, Projection, project, project_back
+from micro_adam.galore.rows import Rows, check_projectable
+from micro_adam.returning import ReturningOptimizer
+from micro_adam.rule_group import Buffers, RuleGroup
+from micro_adam.rule_optimizer import RuleOptimizer
+
+
+@dataclasses.dataclass(frozen=True)
+class GaLoreGroup:
+    inner: RuleGroup
+    rank: int | None
+    update_proj_gap: int
+    scale: float
+    proj_type: str
+    refresh: str
+    rotate_moments: bool
+
+    def projection(self, parameter: torch.Tensor) -> Projection | None:
+        if self.rank is None or parameter.ndim < 2 or parameter.numel() == 0:
+            return None
+        return Projection.of(parameter.shape, self.rank, self.proj_type)
+
+
+class GaLore(ReturningOptimizer[GaLoreGroup]):
+    """GaLore (Zhao et al., 2024) around any of the 8-bit optimizers' rules.
+
+    With Q the leading right singular vectors of a recent gradient, and u the change that the inner
+    rule returns for the image G Q::
+
+        W = (W + scale * u Q^T) * (1 - lr * weight_decay)
+
+    The left side, or both, work alike. A convolution's weight counts as a matrix with one row per
+    output channel. Vectors, scalars and groups whose `rank` is None take the inner rule's own step.
+
+    Args:
+        inner: The class whose rule runs. Further keywords are its options, such as `lr`.
+        update_proj_gap: The steps between refreshes of the basis. A zero or non-finite gradient
+            puts a refresh off until the next step.
+        proj_type: "std" projects the shorter side and "reverse_std" the longer; or "left", "right"
+            or "full".
+        refresh: "randomized" for two passes of subspace iteration, or "svd" for the exact vectors.
+        rotate_moments: Whether a refresh carries the signed states into the new basis.
+    """
+
+    format_version = 1
+    counters = ("step", "basis_step")
+    memory_advice = "lower rank, or give more groups one"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        inner: type[RuleOptimizer] = AdamW8bit,
+        *,
+        rank: int | None = None,
+        update_proj_gap: int = 200,
+        scale: float = 0.25,
+        proj_type: str = "std",
+        refresh: str = "randomized",
+        rotate_moments: bool = False,
+        **inner_options: Any,
+    ) -> None:
+        if not (isinstance(inner, type) and issubclass(inner, RuleOptimizer)):
+            raise TypeError(f"inner must be a class such as AdamW8bit or Lion8bit, not {inner!r}")
+        self.inner = inner
+        defaults = {
+            **inner([{"params": []}], **inner_options).defaults,
+            "rank": rank,
+            "update_proj_gap": update_proj_gap,
+            "scale": scale,
+            "proj_type": proj_type,
+            "refresh": refresh,
+            "rotate_moments": rotate_moments,
+        }
+        super().__init__(params, defaults)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "inner": self.inner}
+
+    def read_settings(self, group: Mapping[str, Any]) -> GaLoreGroup:
+        return GaLoreGroup(
+            self.inner.read_settings(group),
+            None if group["rank"] is None else checks.integer("rank", group["rank"], 1, 1 << 30),
+            checks.integer("update_proj_gap", group["update_proj_gap"], 1, 1 << 62),
+            checks.real("scale", group["scale"]),
+            checks.choice("proj_type", group["proj_type"], PROJECTION_TYPES),
+            checks.choice("refresh", group["refresh"], ("randomized", "svd")),
+            checks.flag("rotate_moments", group["rotate_moments"]),
+        )
+
+    def state_options(self, settings: GaLoreGroup) -> dict[str, float]:
+        if settings.rank is None:
+            return settings.inner.options()
+        return settings.inner.options() | {"rank": settings.rank, f"proj_type_{settings.proj_type}": 1}
+
+    def state_specs(
+        self, settings: GaLoreGroup, parameter: torch.Tensor, shard: Sequence[int]
+    ) -> dict[str, TensorSpec]:
+        if settings.rank is not None:
+            check_projectable(parameter)
+        projection = settings.projection(parameter)
+        if projection is None:
+            return settings.inner.specs(parameter.numel(), math.prod(shard))
+        whole, local = (math.prod(projection.image_shape(n)) for n in (len(parameter), shard[0]))
+        return settings.inner.specs(whole, local) | {
+            f"basis_{side}": TensorSpec(math.prod(projection.basis_shape(side)), torch.float32, "bases")
+            for side in projection.sides
+        }
+
+    def check_values(self, settings: GaLoreGroup, state: State, length: int) -> None:
+        settings.inner.check_values(state)
+        for name in state.keys() & {"basis_left", "basis_right"}:
+            if not state[name].isfinite().all():
+                raise ValueError(f"{name} holds a NaN or an infinity")
+
+    def bases(self, parameter: torch.Tensor) -> Bases:
+        """Return copies of a parameter's bases by side: zeros until it has any."""
+        _, projection, state = self._projected(parameter)
+        return {side: basis.clone() for side, basis in projection.bases(state).items()}
+
+    @torch.no_grad()
+    def set_bases(self, parameter: torch.Tensor, **bases: torch.Tensor) -> None:
+        """Use `left=P`, `right=Q` or both from the next step on, in place of any refresh due then."""
+        settings, projection, state = self._projected(parameter)
+        expected = {side: projection.basis_shape(side) for side in projection.sides}
+        if (given := {side: tuple(basis.shape) for side, basis in bases.items()}) != expected:
+            raise ValueError(f"this parameter needs bases of the shapes {expected}, not {given}")
+        if not all(basis.isfinite().all() for basis in bases.values()):
+            raise ValueError("a basis holds a NaN or an infinity")
+        bases = {side: basis.to(parameter.device, torch.float32) for side, basis in bases.items()}
+        self._install(settings, projection, state, bases)
+
+    def _projected(self, parameter: torch.Tensor) -> tuple[GaLoreGroup, Projection, State]:
+        for group in self.param_groups:
+            settings = self.read_settings(group)
+            if parameter in set(group["params"]) and (projection := settings.projection(parameter)):
+                if not self.state.get(parameter):
+                    self.state[parameter] = self.new_state(settings, parameter)
+                return settings, projection, self.state[parameter]
+        raise ValueError("this optimizer does not project that tensor")
+
+    def apply(
+        self, work: list[Work[GaLoreGroup]], non_finite: torch.Tensor, buffers: Buffers | None = None
+    ) -> None:
+        calls, matrices = [], []
+        for part in work:
+            items, parameters = [], []
+            for parameter, item in zip(part.parameters, part.items, strict=True):
+                if projection := part.settings.projection(parameter):
+                    matrices.append((part.settings, projection, parameter, item))
+                else:
+                    items.append(item)
+                    parameters.append(parameter)
+            calls += part.settings.inner.calls(items, parameters, buffers or {})
+        cuda_tools.rule_step(calls, non_finite)
+        with torch.autocast(non_finite.device.type, enabled=False):
+            for settings, projection, parameter, item in matrices:
+                buffer = buffers.get(parameter) if buffers else None
+                self._step_matrix(settings, projection, parameter, item, buffer, non_finite)
+
+    def _step_matrix(
+        self,
+        settings: GaLoreGroup,
+        projection: Projection,
+        parameter: torch.Tensor,
+        item: Item,
+        buffer: torch.Tensor | None,
+        non_finite: torch.Tensor,
+    ) -> None:
+        weight, gradient, state, stream = item
+        inner, rows, step = settings.inner, Rows.of(parameter), state["step"]
+        number = stream % (1 << sharding.SHARD_STREAM_SHIFT)  # the same on all shards
+        # basis_step is the first step that used the basis, counted from 1, or 0 if there is none.
+        if state["basis_step"] <= step - step % settings.update_proj_gap:
+            seed = hash((inner.step.seed, number, step)) % (1 << 63)
+            exact = settings.refresh == "svd"
+            if found := find_bases(gradient, rows, projection.rank, projection.sides, exact=exact, seed=seed):
+                self._install(settings, projection, state, self._agreed(parameter, found))
+
+        bases = projection.bases(state)
+        image = project(gradient, bases, rows, non_finite)
+        # An image from the left is the same on all shards, so its rounding must be too.
+        image_stream = number if "left" in bases else stream
+        cuda_tools.rule_step([(inner.change_only, [(image, image, state, image_stream)])], non_finite)
+
+        if buffer is None:
+            decay = 1 - inner.lr * inner.weight_decay
+            moving = inner.step._replace(lr=-settings.scale * decay, decay=decay, penalty=0)
+        else:
+            weight, moving = buffer, inner.change_only._replace(lr=-settings.scale)
+        moving = moving._replace(rule=rules.Descent())
+        project_back(image, bases, rows, weight, moving, stream, step, non_finite)
+
+    @functools.cached_property
+    def _wrappers(self) -> dict[torch.Tensor, torch.nn.parallel.DistributedDataParallel]:
+        return sharding.find_ddp(p for group in self.param_groups for p in group["params"])
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        vars(self).pop("_wrappers", None)
+
+    def _agreed(self, parameter: Any, bases: Bases) -> Bases:
+        """Give all ranks one rank's bases. Solvers can turn round-off into other vectors."""
+        if sharding.is_distributed(parameter):
+            groups = parameter.device_mesh.get_all_groups()
+        else:
+            groups = [wrapper.process_group] if (wrapper := self._wrappers.get(parameter)) else []
+        bases = {side: basis.contiguous() for side, basis in bases.items()}
+        for group in groups:
+            for basis in bases.values():
+                dist.broadcast(basis, group=group, group_src=0)
+        return bases
+
+    @staticmethod
+    def _install(settings: GaLoreGroup, projection: Projection, state: State, new: Bases) -> None:
+        old = projection.bases(state)
+        if settings.rotate_moments and state["basis_step"]:
+            turns = {side: matmul(old[side].T, new[side]) for side in new}
+            for name in (name for name, signed in settings.inner.step.rule.states.items() if signed):
+                moment = cuda_tools.read_rule_state(state, name).view(-1, projection.image_shape(0)[1])
+                moment = matmul(turns["left"].T, moment) if "left" in turns else moment
+                moment = matmul(moment, turns["right"]) if "right" in turns else moment
+                cuda_tools.write_rule_state(state, name, moment)
+        for side, basis in new.items():
+            old[side].copy_(basis)
+        state["basis_step"] = state["step"] + 1
+
+
+class GaLoreAdamW8bit(GaLore):
+    """GaLore around `AdamW8bit`. Further keywords are those of both."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        **options: Any,
+    ) -> None:
+        super().__init__(params, AdamW8bit, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, **options)
+
+
+class _AuthorsAdamW(RuleOptimizer):
+    """The AdamW of GaLore's authors: eps precedes the bias correction, and decay follows the update."""
+
+    decoupled_decay = True
+
+    @staticmethod
+    def read_rule(group: Mapping[str, Any]) -> rules.Rule:
+        betas, eps = checks.betas(group["betas"]), checks.real("eps", group["eps"])
+        correct_bias = checks.flag("correct_bias", group["correct_bias"])
+        return rules.Adam(betas, eps, correct_bias=correct_bias, eps_first=True)
+
+    @classmethod
+    def read_settings(cls, group: Mapping[str, Any]) -> RuleGroup:
+        settings = super().read_settings(group)
+        step = settings.step
+        return dataclasses.replace(settings, step=step._replace(lr=step.lr * step.decay))
+
+
+class GaLoreAdamW(GaLore):
+    """GaLore as its authors' `GaLoreAdamW` computes it, with float32 moments M and S of the image::
+
+        c = sqrt(1 - beta2^t) / (1 - beta1^t), or 1 without correct_bias
+        W = (W - lr * c * scale * back(M / (sqrt(S) + eps))) * (1 - lr * weight_decay)
+
+    Tensors that are not projected follow the same formula with a scale of 1. Further keywords are
+    those of `GaLore` and `RuleOptimizer`. There is no deprecation warning to turn off.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0,
+        correct_bias: bool = True,
+        no_deprecation_warning: bool = False,
+        **options: Any,
+    ) -> None:
+        own = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "correct_bias": correct_bias}
+        super().__init__(params, _AuthorsAdamW, rule_options=own, **{"state_bits": 32, **options})

@@ -1,0 +1,112 @@
+"""Taking a gradient to its low-rank image, and an update of the image back to the weights."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+
+import cuda_tools
+from cuda_tools import RuleSettings, State, matmul, rules
+from micro_adam.galore.bases import Bases
+from micro_adam.galore.rows import Rows
+
+PROJECTION_TYPES = ("std", "reverse_std", "left", "right", "full")
+
+_COPY = RuleSettings(rules.Descent(), lr=-1, overwrite=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Projection:
+    """A weight as a matrix of its first dimension by all the others, and its projected sides."""
+
+    rows: int
+    columns: int
+    rank: int
+    sides: tuple[str, ...]
+
+    @classmethod
+    def of(cls, shape: Sequence[int], rank: int, proj_type: str) -> "Projection":
+        rows, columns = shape[0], math.prod(shape[1:])
+        if proj_type in ("std", "reverse_std"):
+            proj_type = "right" if (rows >= columns) == (proj_type == "std") else "left"
+        sides = ("left", "right") if proj_type == "full" else (proj_type,)
+        return cls(rows, columns, min(rank, rows, columns), sides)
+
+    def basis_shape(self, side: str) -> tuple[int, int]:
+        return self.rows if side == "left" else self.columns, self.rank
+
+    def image_shape(self, local_rows: int) -> tuple[int, int]:
+        rows = self.rank if "left" in self.sides else local_rows
+        return rows, self.rank if "right" in self.sides else self.columns
+
+    def bases(self, state: State) -> Bases:
+        return {side: state[f"basis_{side}"].view(self.basis_shape(side)) for side in self.sides}
+
+
+def _slabs(matrix: torch.Tensor) -> Iterator[slice]:
+    """Cut the rows into slabs that fit in a cache, and are still tall enough for a fast product."""
+    elements = 1 << (20 if matrix.is_cpu else 24)
+    height = max(elements // max(math.prod(matrix.shape[1:]), 1), 128)
+    count = max(-(-len(matrix) // height), 1)
+    return (slice(len(matrix) * i // count, len(matrix) * (i + 1) // count) for i in range(count))
+
+
+def _image_of_rows(matrix: torch.Tensor, bases: Bases, first_row: int) -> torch.Tensor:
+    if "right" in bases:
+        matrix = matmul(matrix, bases["right"])
+    if "left" in bases:
+        matrix = matmul(bases["left"][first_row : first_row + len(matrix)].T, matrix)
+    return matrix
+
+
+def _image_by_slabs(gradient: torch.Tensor, bases: Bases, first_row: int, non_finite: torch.Tensor) -> torch.Tensor:
+    parts: list[torch.Tensor] = []
+    for slab in _slabs(gradient):
+        clean = torch.empty(gradient[slab].shape, dtype=torch.float32, device=gradient.device)
+        cuda_tools.rule_step([(_COPY, [(clean, gradient[slab], {"step": 0}, 0)])], non_finite)
+        part = _image_of_rows(clean.flatten(1), bases, first_row + slab.start)
+        if parts and "left" in bases:
+            parts[0] += part
+        else:
+            parts.append(part)
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+
+def project(gradient: torch.Tensor, bases: Bases, rows: Rows, non_finite: torch.Tensor) -> torch.Tensor:
+    """Return the float32 image of a gradient, whose non-finite elements are counted and left out."""
+    image = None
+    # A CPU can look at the result for free, and so can skip the copy unless it is needed.
+    if gradient.is_cpu and gradient.dtype == torch.float32 and gradient.is_contiguous():
+        image = _image_of_rows(gradient.flatten(1), bases, rows.local.start)
+    if image is None or not math.isfinite(image.sum()):
+        image = _image_by_slabs(gradient, bases, rows.local.start, non_finite)
+    return rows.summed(image) if "left" in bases else image
+
+
+def project_back(
+    update: torch.Tensor,
+    bases: Bases,
+    rows: Rows,
+    target: torch.Tensor,
+    settings: RuleSettings,
+    stream: int,
+    step: int,
+    non_finite: torch.Tensor,
+) -> None:
+    """Move `target` as `settings` says, along the back-projection, with no temporary of its size."""
+    if "left" not in bases:
+        tall, wide = update, bases["right"].T
+    elif "right" not in bases:
+        tall, wide = bases["left"][rows.local], update
+    else:
+        tall, wide = matmul(bases["left"][rows.local], update), bases["right"].T
+    if target.is_cuda and target.dtype == torch.float32 and target.is_contiguous():
+        beta = 0 if settings.overwrite else settings.decay
+        target.flatten(1).addmm_(tall, wide, beta=beta, alpha=-settings.lr)
+        return
+    for slab in _slabs(target):
+        direction = matmul(tall[slab], wide).view(target[slab].shape)
+        # Positions restart in each slab, so each gets other random bits.
+        keyed = settings._replace(seed=settings.seed ^ slab.start << 24)
+        cuda_tools.rule_step([(keyed, [(target[slab], direction, {"step": step}, stream)])], non_finite)
