@@ -28,4 +28,6 @@ def step(options: Options) -> None:
                 for package, module in peers.items():
                     if theirs := getattr(module, ours.__name__, None):
                         contenders.append(model.contender(package, theirs))
-                compare(f"{name}, {dtype}", contenders, model.elements, options, refresh=model.refresh)
+                compare(
+                    f"{name}, {dtype}", contenders, model.elements, options, refresh=model.refresh
+                )

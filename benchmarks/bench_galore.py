@@ -48,16 +48,24 @@ def galore(options: Options) -> None:
     for dtype in options.dtypes:
         model = Model("2048x2048", dtype, options.device)
         title = f"a step with a refresh, rank {RANK}, {dtype}"
-        compare(title, _contenders(model, 1, options), model.elements, options, refresh=model.refresh)
+        compare(
+            title, _contenders(model, 1, options), model.elements, options, refresh=model.refresh
+        )
         windows = [
             dataclasses.replace(contender, call=partial(_window, contender.call, model))
             for contender in _contenders(model, WINDOW, options)
         ]
-        compare(f"a window of {WINDOW} steps, {dtype}", windows, model.elements, few_rounds, warm_up=1)
+        compare(
+            f"a window of {WINDOW} steps, {dtype}", windows, model.elements, few_rounds, warm_up=1
+        )
 
 
-def _training_peak(make: Callable[..., torch.optim.Optimizer], in_backward: bool, device: torch.device) -> int:
-    layers = [torch.nn.TransformerEncoderLayer(768, 12, 3072, 0.0, device=device) for _ in range(12)]
+def _training_peak(
+    make: Callable[..., torch.optim.Optimizer], in_backward: bool, device: torch.device
+) -> int:
+    layers = [
+        torch.nn.TransformerEncoderLayer(768, 12, 3072, 0.0, device=device) for _ in range(12)
+    ]
     model = torch.nn.Sequential(*layers)
     optimizer = make(model.parameters())
     if in_backward:

@@ -29,17 +29,23 @@ def _run(options: Options, variants: dict[str, dict[str, float]]) -> None:
             contenders = [
                 model.contender("MicroAdam", MicroAdam, 3 * size + STATE_TRAFFIC),
                 *(model.contender(f"  {k}", partial(MicroAdam, **v)) for k, v in variants.items()),
-                model.contender("AdamW(fused=True)", partial(torch.optim.AdamW, fused=True), 7 * size),
+                model.contender(
+                    "AdamW(fused=True)", partial(torch.optim.AdamW, fused=True), 7 * size
+                ),
             ]
             if options.slow_peers and not variants:
                 contenders.append(model.contender("plain PyTorch", PlainMicroAdam))
                 # It takes only contiguous bfloat16 gradients on a GPU.
-                fits = options.device.type == "cuda" and dtype == torch.bfloat16 and "last" not in name
+                fits = (
+                    options.device.type == "cuda" and dtype == torch.bfloat16 and "last" not in name
+                )
                 if fits and (authors := peer("ista_daslab_optimizers")):
                     make = partial(authors.MicroAdam, m=WINDOW, lr=1e-3, quant_block_size=64)
                     contenders.append(model.contender("ista-daslab-optimizers", make))
             title = f"{name}, {dtype}"
-            compare(title, contenders, model.elements, options, refresh=model.refresh, warm_up=WINDOW)
+            compare(
+                title, contenders, model.elements, options, refresh=model.refresh, warm_up=WINDOW
+            )
 
 
 def step(options: Options) -> None:

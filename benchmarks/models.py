@@ -52,7 +52,9 @@ class Model:
     def __init__(self, name: str, dtype: torch.dtype, device: torch.device) -> None:
         weights = [0.02 * torch.randn(shape, dtype=dtype, device=device) for shape in SHAPES[name]]
         if name.endswith("channels-last"):
-            weights = [w.to(memory_format=torch.channels_last) if w.ndim == 4 else w for w in weights]
+            weights = [
+                w.to(memory_format=torch.channels_last) if w.ndim == 4 else w for w in weights
+            ]
         self.parameters = [torch.nn.Parameter(weight) for weight in weights]
         self.elements = sum(weight.numel() for weight in weights)
         self._pool = torch.randn(self.elements + self._SLACK, dtype=dtype, device=device).mul_(0.01)
@@ -62,7 +64,9 @@ class Model:
         start = self._random.randrange(self._SLACK)
         for parameter in self.parameters:
             # As aligned as the allocator's own tensors.
-            parameter.grad = self._pool.as_strided(parameter.shape, parameter.stride(), start & -256)
+            parameter.grad = self._pool.as_strided(
+                parameter.shape, parameter.stride(), start & -256
+            )
             start += parameter.numel()
 
     def contender(

@@ -71,7 +71,9 @@ def main() -> None:
         run = train(name, model, make(model.parameters()), tokens, args.steps, (BATCH, CONTEXT + 1))
         runs[name] = run
         loss = held_out_loss(model, held_out, CONTEXT + 1)
-        lines.append(f"{name:18}{loss:14.3f}{run.step_seconds * 1e3:21.2f}{run.state_bytes / 1e6:12.2f}")
+        lines.append(
+            f"{name:18}{loss:14.3f}{run.step_seconds * 1e3:21.2f}{run.state_bytes / 1e6:12.2f}"
+        )
     print(f"\n{'':18}{'held-out loss':>14}{'optimizer step (ms)':>21}{'state (MB)':>12}")
     print(*lines, sep="\n")
     plot(runs, sum(parameter.numel() for parameter in model.parameters()), args.picture)

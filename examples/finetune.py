@@ -49,7 +49,9 @@ def main() -> None:
             model = pretrained().train()
             optimizer = OPTIMIZERS[name](model.parameters(), lr=rate)
             label = f"{name}, lr {rate:g}"
-            run = train(label, partial(loss_of, model), optimizer, tokens, args.steps, (BATCH, LENGTH))
+            run = train(
+                label, partial(loss_of, model), optimizer, tokens, args.steps, (BATCH, LENGTH)
+            )
             losses[rate] = evaluate(model)
             print(f"{label}: held-out loss {losses[rate]:.3f}", flush=True)
         best = min(losses, key=losses.__getitem__)

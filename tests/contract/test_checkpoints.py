@@ -86,7 +86,10 @@ def assert_refused(optimizer, checkpoint, message):
     [
         (lambda saved: saved["param_groups"][0].update(format_version=99), "version 99.*upgrade"),
         (lambda saved: saved["param_groups"][0].update(lr=-1), "lr must be"),
-        (lambda saved: saved["param_groups"][0]["params"].pop(), r"hold \[3\] parameters, not \[4\]"),
+        (
+            lambda saved: saved["param_groups"][0]["params"].pop(),
+            r"hold \[3\] parameters, not \[4\]",
+        ),
         (lambda saved: saved["state"][3].update(step=-1), "step must be"),
         (lambda saved: saved["state"][3].update(extra=1), "would drop.*extra"),
         (lambda saved: saved["state"].update({9: {}}), "in no group"),

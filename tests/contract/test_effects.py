@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from benchmarks.harness import peak_bytes
-from micro_adam import GaLore
 from cuda_tools import NonFiniteGradientWarning
+from micro_adam import GaLore
 from support.data import assert_same, threads
 from support.optimizers import assert_same_snapshot, loss_of, make_model, random_gradients, snapshot
 
@@ -34,7 +34,11 @@ def test_autograd_notices_the_step(make):
 
 def test_a_step_is_silent_and_changes_nothing_global(make, capfd):
     def global_state():
-        numbers = torch.get_num_threads(), torch.is_grad_enabled(), torch.tensor(1e-40).mul(1).item()
+        numbers = (
+            torch.get_num_threads(),
+            torch.is_grad_enabled(),
+            torch.tensor(1e-40).mul(1).item(),
+        )
         return torch.get_rng_state().tolist(), torch.get_float32_matmul_precision(), numbers
 
     weights = list(make_model(torch.bfloat16).parameters())
@@ -50,7 +54,9 @@ def test_a_step_is_silent_and_changes_nothing_global(make, capfd):
 
 
 def test_a_step_allocates_nothing_the_size_of_the_model(make, real_device):
-    weight = torch.nn.Parameter(torch.zeros(65536 if real_device.type == "cuda" else 8192, 4096, device=real_device))
+    weight = torch.nn.Parameter(
+        torch.zeros(65536 if real_device.type == "cuda" else 8192, 4096, device=real_device)
+    )
     weight.grad = torch.rand_like(weight)
     optimizer = make([weight])
     optimizer.step()
@@ -143,5 +149,8 @@ class TestOnGpu:
     @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
     def test_graph_capture_is_refused(self, make):
         optimizer = make(make_model(device="cuda").parameters())
-        with pytest.raises(RuntimeError, match="CUDA graph"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        with (
+            pytest.raises(RuntimeError, match="CUDA graph"),
+            torch.cuda.graph(torch.cuda.CUDAGraph()),
+        ):
             optimizer.step()

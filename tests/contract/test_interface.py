@@ -133,7 +133,9 @@ def test_weights_that_start_at_an_odd_byte(make, dtype):
     assert_same(mapped, aligned)
 
 
-@pytest.mark.parametrize("option", [{"lr": -1}, {"lr": math.nan}, {"lr": "1e-3"}, {"weight_decay": -1}])
+@pytest.mark.parametrize(
+    "option", [{"lr": -1}, {"lr": math.nan}, {"lr": "1e-3"}, {"weight_decay": -1}]
+)
 def test_a_bad_option_raises_with_its_value(make, option):
     [(name, value)] = option.items()
     model = make_model()

@@ -26,6 +26,15 @@ def assert_same_on_all_ranks(value):
     assert_same(gathered[1:], gathered[:-1])
 
 
+def for_each_optimizer(case, *args):
+    """Starting ranks takes seconds, so one start serves all optimizers."""
+    for name in OPTIMIZERS:
+        try:
+            case(name, *args)
+        except BaseException as error:
+            raise AssertionError(f"{case.__name__} failed for {name}") from error
+
+
 def ddp(name):
     for dtype in (torch.float32, torch.bfloat16):
         model = torch.nn.parallel.DistributedDataParallel(make_model(dtype))
@@ -49,8 +58,10 @@ def shards(model):
 
 def fsdp_steps(name):
     """A rank's step is the ordinary step on its shards, and communicates nothing."""
+    if name.startswith("GaLore"):  # it works on whole matrices, and has cases of its own
+        return
     model, optimizer = sharded(name, torch.float32)
-    plain = [torch.nn.Parameter(shard) for shard in shards(model)]
+    start, plain = shards(model), [torch.nn.Parameter(shard) for shard in shards(model)]
     assert (plain[-1].numel() == 0) == (dist.get_rank() == 1)
     twin = OPTIMIZERS[name](plain)
     for batch in own_batches(0, 8):
@@ -62,7 +73,10 @@ def fsdp_steps(name):
         for copied, weight in zip(plain, model.parameters(), strict=True):
             copied.grad = weight.grad.to_local()
         twin.step()
-    assert_same(shards(model), plain)
+    # Shards after the first get other random bits, which only 8-bit state uses here.
+    tolerance = 0.02 if dist.get_rank() and "codes" in twin.memory_usage() else 0
+    for shard, expected, first in zip(shards(model), plain, start, strict=True):
+        assert (shard - expected).norm() <= tolerance * (expected - first).norm()
     assert optimizer.memory_usage() == twin.memory_usage()
 
     # Tensor parallelism leaves replicated weights with partial gradients.
@@ -87,6 +101,8 @@ def load(model, optimizer, folder):
 
 
 def fsdp_resume(name, folder, mesh_shape):
+    folder /= name
+    folder.mkdir(exist_ok=True)
     names = ("replicas", "shards")[-len(mesh_shape) :]
     mesh = init_device_mesh("cpu", mesh_shape, mesh_dim_names=names)
     model, optimizer = sharded(name, mesh=mesh)
@@ -116,10 +132,10 @@ def fsdp_resume(name, folder, mesh_shape):
     with pytest.raises(cuda_tools.CheckpointError, match="but this rank holds shard"):
         optimizer.load_state_dict(from_file(dist.get_rank() ^ 1))
     whole = make_model(torch.bfloat16)
-    with pytest.raises(cuda_tools.CheckpointError, match="shards0 is 2 there.*world size"):
+    with pytest.raises(cuda_tools.CheckpointError, match=r"shards0 is 2 there.*world size"):
         OPTIMIZERS[name](whole.parameters()).load_state_dict(from_file(dist.get_rank()))
 
 
 def fsdp_load_at_another_size(name, folder):
-    with pytest.raises(dcp.CheckpointException, match="Size mismatch.*optimizer.state"):
-        load(*sharded(name), folder / "dcp")
+    with pytest.raises(dcp.CheckpointException, match=r"Size mismatch.*optimizer\.state"):
+        load(*sharded(name), folder / name / "dcp")

@@ -25,9 +25,16 @@ OPTIMIZERS = {
     "Adagrad8bit": _preset(micro_adam.Adagrad8bit, lr=0.03),
     "Lion8bit": _preset(micro_adam.Lion8bit, lr=1e-3),
     "GaLoreAdamW": _preset(micro_adam.GaLoreAdamW, **_LOW_RANK),
-    "GaLoreAdamW8bit": _preset(micro_adam.GaLoreAdamW8bit, proj_type="left", min_8bit_size=256, **_LOW_RANK),
+    "GaLoreAdamW8bit": _preset(
+        micro_adam.GaLoreAdamW8bit, proj_type="left", min_8bit_size=256, **_LOW_RANK
+    ),
     "GaLoreLion8bit": _preset(
-        micro_adam.GaLore, inner=micro_adam.Lion8bit, proj_type="full", rotate_moments=True, min_8bit_size=64, **_LOW_RANK
+        micro_adam.GaLore,
+        inner=micro_adam.Lion8bit,
+        proj_type="full",
+        rotate_moments=True,
+        min_8bit_size=64,
+        **_LOW_RANK,
     ),
 }
 

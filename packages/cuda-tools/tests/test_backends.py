@@ -79,6 +79,6 @@ class TestOnGpu:
     def test_a_build_without_cuda_falls_back_to_the_references(self, monkeypatch):
         backends._warn_of_fallback.cache_clear()
         monkeypatch.setattr(_core, "CUDA_VERSION", "")
+        cases, gpu = report.selfcheck.CASES.values(), torch.device("cuda")
         with pytest.warns(ct.FallbackWarning, match="nvcc"):
-            for case in report.selfcheck.CASES.values():
-                assert report.selfcheck.mismatch(case, torch.device("cuda")) is None
+            assert not any(report.selfcheck.mismatch(case, gpu) for case in cases)

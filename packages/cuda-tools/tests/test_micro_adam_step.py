@@ -33,7 +33,9 @@ def assert_matches_reference(settings, weights, gradients, device, *options):
 
 def problem(lengths, steps, dtype, pattern="normal", weight_dtype=None):
     weights = [(0.1 * torch.randn(n)).to(weight_dtype or dtype) for n in lengths]
-    gradients = [torch.stack([PATTERNS[pattern](n) for _ in range(steps)]).to(dtype) for n in lengths]
+    gradients = [
+        torch.stack([PATTERNS[pattern](n) for _ in range(steps)]).to(dtype) for n in lengths
+    ]
     return weights, gradients
 
 

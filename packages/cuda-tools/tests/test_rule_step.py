@@ -127,5 +127,7 @@ def test_damaged_state_changes_nothing(real_device, part, damage):
 def test_a_full_gpu_gives_the_cpus_bits(dtype):
     length = 6_000_001
     gradients = PATTERNS["heavy_tailed"](8 * length).view(8, length).to(dtype)
-    jobs = [(ct.RuleSettings(rules.Adam(), lr=0.01), True, torch.randn(length).to(dtype), gradients)]
+    jobs = [
+        (ct.RuleSettings(rules.Adam(), lr=0.01), True, torch.randn(length).to(dtype), gradients)
+    ]
     assert_same(run(jobs, "cuda"), run(jobs, "cpu"))

@@ -27,7 +27,10 @@ def test_keeping_everything_is_adamw(real_device):
     ours = parameter(500, device=real_device)
     theirs = copy.deepcopy(ours)
     options = {"lr": 0.01, "weight_decay": 0.1, "betas": (0.8, 0.95), "eps": 1e-3}
-    optimizers = MicroAdam([ours], k_init=1, m=12, **options), torch.optim.AdamW([theirs], **options)
+    optimizers = (
+        MicroAdam([ours], k_init=1, m=12, **options),
+        torch.optim.AdamW([theirs], **options),
+    )
     for _ in range(12):
         ours.grad = theirs.grad = torch.randn_like(ours).bfloat16().float()
         for optimizer in optimizers:
@@ -208,7 +211,9 @@ class TestDiagnostics:
         with optimizer.diagnostics() as measured:
             take_steps(optimizer, [0])
         settings = optimizer.read_settings(optimizer.defaults)
-        errors = [cuda_tools.decode4(settings.error(optimizer.state[w], w.numel())) for w in weights]
+        errors = [
+            cuda_tools.decode4(settings.error(optimizer.state[w], w.numel())) for w in weights
+        ]
         error = torch.cat(errors)
         gradient = torch.cat([weight.grad.flatten() for weight in weights])
         update = (start - torch.cat([weight.detach().flatten() for weight in weights])) / 0.5

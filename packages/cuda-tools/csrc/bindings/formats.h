@@ -21,7 +21,8 @@ struct RowFormat {
       return length ? static_cast<int32_t>(std::ceil(tiling.block(block).length * density)) : 0;
     };
     const int32_t kept = kept_in(0), kept_last = kept_in(tiling.count - 1);
-    const int64_t most_rows = (1 << 30) / greater(kept, 1);  // kernels count a block's entries in int
+    const int64_t most_rows =
+        (1 << 30) / greater(kept, 1);  // kernels count a block's entries in int
     require(rows >= 1 && rows <= most_rows, "the number of rows must be from 1 to ", most_rows,
             ", not ", rows);
     const int64_t entries = rows * ((tiling.count - 1) * kept + kept_last);
@@ -41,11 +42,14 @@ inline CodedVector coded_view(const Tensor& codes, const Tensor& lo, const Tenso
           "the quantization block size must be even and from 2 to 2**60, not ", block_size);
   const int64_t blocks = divide_up(tiling.length, block_size);
   return CodedVector::of(codes.array<uint8_t>(divide_up<int64_t>(tiling.length, 2)),
-                         lo.array<BFloat16>(blocks), hi.array<BFloat16>(blocks), block_size, tiling);
+                         lo.array<BFloat16>(blocks), hi.array<BFloat16>(blocks), block_size,
+                         tiling);
 }
 
-inline StateView coded8_view(const Tensor& codes, const Tensor& scales, bool is_signed, int64_t length) {
-  void* const data = is_signed ? static_cast<void*>(codes.array<int8_t>(length)) : codes.array<uint8_t>(length);
+inline StateView coded8_view(const Tensor& codes, const Tensor& scales, bool is_signed,
+                             int64_t length) {
+  void* const data =
+      is_signed ? static_cast<void*>(codes.array<int8_t>(length)) : codes.array<uint8_t>(length);
   return {data, scales.array<float>(divide_up<int64_t>(length, kCode8Block))};
 }
 

@@ -19,7 +19,8 @@ struct Item {
         stream(nb::cast<uint64_t>(item[3])),
         step(nb::cast<int64_t>(state[step_key])) {
     if (!gradient.same_shape(target)) {
-      require(false, "a gradient of shape ", gradient.shape(), " does not fit its weight of shape ", target.shape());
+      require(false, "a gradient of shape ", gradient.shape(), " does not fit its weight of shape ",
+              target.shape());
     }
     require(step >= 0 && step < INT64_MAX, "the step count must not be negative, but is ", step);
     ++step;

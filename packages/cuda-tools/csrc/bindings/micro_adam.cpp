@@ -26,7 +26,9 @@ struct Settings {
         stochastic(nb::cast<bool>(settings.attr("stochastic_rounding"))) {}
 
   MicroAdamRule rule(int64_t step, uint64_t stream, DType gradient) const {
-    const auto correction = [&](double beta) { return float((1 - beta) / (1 - std::pow(beta, step))); };
+    const auto correction = [&](double beta) {
+      return float((1 - beta) / (1 - std::pow(beta, step)));
+    };
     return {{correction(beta1), correction(beta2)},
             {float(beta1), float(beta2)},
             float(lr),
@@ -45,7 +47,8 @@ struct Keys {
   Key codes{"error_codes"}, lo{"error_lo"}, hi{"error_hi"};
 };
 
-MicroAdamTensor describe(const Call& call, const Settings& settings, const Keys& keys, const Item& item) {
+MicroAdamTensor describe(const Call& call, const Settings& settings, const Keys& keys,
+                         const Item& item) {
   MicroAdamTensor tensor{};
   tensor.weight = item.target.view(Access::write);
   tensor.gradient = item.gradient.view(Access::read);
@@ -53,8 +56,9 @@ MicroAdamTensor describe(const Call& call, const Settings& settings, const Keys&
   const Tensor values = keys.values.in(call, item);
   tensor.window = settings.window.view(item.target.length(), keys.offsets.in(call, item), values);
   values.array<BFloat16>(values.length());
-  tensor.error = coded_view(keys.codes.in(call, item), keys.lo.in(call, item), keys.hi.in(call, item),
-                            settings.quant_block_size, tensor.window.tiling);
+  tensor.error =
+      coded_view(keys.codes.in(call, item), keys.lo.in(call, item), keys.hi.in(call, item),
+                 settings.quant_block_size, tensor.window.tiling);
   tensor.newest_row = static_cast<int32_t>((item.step - 1) % tensor.window.rows);
   tensor.filled_rows = static_cast<int32_t>(lesser<int64_t>(item.step, tensor.window.rows));
   return tensor;

@@ -14,7 +14,9 @@ class Group {
       : rule_(settings.attr("rule")), seed_(nb::cast<uint64_t>(settings.attr("seed"))) {
     const auto number = [&](const char* name) { return nb::cast<float>(settings.attr(name)); };
     const auto flag = [&](const char* name) { return nb::cast<bool>(settings.attr(name)); };
-    template_.step = {number("lr"), number("decay"), number("penalty"), 0, flag("stochastic_rounding"), flag("overwrite")};
+    template_.step = {
+        number("lr"),     number("decay"), number("penalty"), 0, flag("stochastic_rounding"),
+        flag("overwrite")};
     for (nb::handle name : rule_.attr("states")) {
       values_.emplace_back(nb::str(name));
       scales_.emplace_back(nb::str("{}_scales").format(name));
@@ -34,7 +36,8 @@ class Group {
     for (size_t i = 0; i < values_.size(); ++i) {
       const Tensor values = values_[i].in(call, item);
       if (i == 0) coded = values.holds<int8_t>() || values.holds<uint8_t>();
-      tensor.states[i] = coded ? coded8_view(values, scales_[i].in(call, item), !(non_negative_ >> i & 1), tensor.length)
+      tensor.states[i] = coded ? coded8_view(values, scales_[i].in(call, item),
+                                             !(non_negative_ >> i & 1), tensor.length)
                                : StateView{values.array<float>(tensor.length), nullptr};
     }
     return tensor;
@@ -59,7 +62,8 @@ class Group {
 
   void read_coefficients(int64_t step) {
     const auto values = nb::cast<std::vector<double>>(rule_.attr("coefficients")(step));
-    require(values.size() == coefficient_count_, "the rule must have ", coefficient_count_, " coefficients");
+    require(values.size() == coefficient_count_, "the rule must have ", coefficient_count_,
+            " coefficients");
     std::copy(values.begin(), values.end(), template_.coefficients);
     coefficients_step_ = step;
   }
@@ -87,9 +91,11 @@ void rule_step(nb::tuple options, nb::list groups, nb::handle non_finite) {
       if (tensor.length > 0) tensors.push_back(tensor);
     }
   }
-  const RuleArguments args{tensors.data(), static_cast<int64_t>(tensors.size()), counter.array<int64_t>(1)};
+  const RuleArguments args{tensors.data(), static_cast<int64_t>(tensors.size()),
+                           counter.array<int64_t>(1)};
   if (tensors.empty()) return;
-  call.run([&](const Backend& backend, const Context& context) { backend.rule_step(context, args); });
+  call.run(
+      [&](const Backend& backend, const Context& context) { backend.rule_step(context, args); });
 }
 
 }  // namespace

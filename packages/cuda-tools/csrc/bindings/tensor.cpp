@@ -63,7 +63,8 @@ void* current_stream(Device device) {
 }
 
 Tensor::Tensor(nb::handle object, const char* name) : name_(name) {
-  if (!PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(torch().tensor_type.ptr()))) {
+  if (!PyObject_TypeCheck(object.ptr(),
+                          reinterpret_cast<PyTypeObject*>(torch().tensor_type.ptr()))) {
     throw nb::type_error(
         concatenate(name, " must be a tensor, not ", nb::inst_name(object).c_str()).c_str());
   }
@@ -75,7 +76,8 @@ Tensor::Tensor(nb::handle object, const char* name) : name_(name) {
   if (length_ == 0) return;
   require(tensor_.data != nullptr, name,
           " has no memory of its own; for a DTensor, pass its local shard");
-  // Weights mapped from a safetensors file can start at any byte. CPU kernels take them as they are.
+  // Weights mapped from a safetensors file can start at any byte. CPU kernels take them as they
+  // are.
   if (!device().is_cpu()) require_alignment();
 }
 
@@ -92,7 +94,8 @@ bool Tensor::same_shape(const Tensor& other) const {
 
 std::string Tensor::shape() const {
   std::string text;
-  for (int dim = 0; dim < tensor_.ndim; ++dim) text += concatenate(dim ? ", " : "", tensor_.shape[dim]);
+  for (int dim = 0; dim < tensor_.ndim; ++dim)
+    text += concatenate(dim ? ", " : "", tensor_.shape[dim]);
   return "[" + text + "]";
 }
 
@@ -101,7 +104,8 @@ DType Tensor::float_dtype() const {
   if (tensor_.dtype == dtype_of<BFloat16>()) return DType::bfloat16;
   if (tensor_.dtype == dtype_of<Float16>()) return DType::float16;
   throw nb::type_error(
-      concatenate(name_, " must be float32, bfloat16 or float16, not ", name_of(tensor_.dtype)).c_str());
+      concatenate(name_, " must be float32, bfloat16 or float16, not ", name_of(tensor_.dtype))
+          .c_str());
 }
 
 DenseView Tensor::view(Access access) const {
@@ -140,7 +144,8 @@ void* Tensor::contiguous(nb::dlpack::dtype dtype, int64_t length) const {
   require_alignment();
   int64_t expected = 1;
   for (int dim = tensor_.ndim - 1; dim >= 0 && length > 0; expected *= tensor_.shape[dim--]) {
-    require(tensor_.shape[dim] == 1 || tensor_.strides[dim] == expected, name_, " must be contiguous");
+    require(tensor_.shape[dim] == 1 || tensor_.strides[dim] == expected, name_,
+            " must be contiguous");
   }
   return data();
 }

@@ -20,8 +20,8 @@ CT_INLINE F clamp_or_poison(F x) {
   return is_finite(x) ? clamp_for_coding(x) : splat<F>(INFINITY);
 }
 
-// The correctly rounded quotient, from the correctly rounded inverse and one correction by the exact
-// remainder (Markstein, 1990). The remainder must neither underflow nor overflow.
+// The correctly rounded quotient, from the correctly rounded inverse and one correction by the
+// exact remainder (Markstein, 1990). The remainder must neither underflow nor overflow.
 template <class F>
 CT_INLINE F divide_by_inverse(F dividend, F divisor, F inverse) {
   const F estimate = dividend * inverse;

@@ -32,7 +32,7 @@ struct Edges {
 };
 
 struct Segments {
-  int64_t first;   // the quantization block of segment 0
+  int64_t first;  // the quantization block of segment 0
   int32_t count;
   int32_t size;    // of a whole segment
   int32_t shift;   // by how much segment 0 is short of that

@@ -63,7 +63,6 @@ struct Lanes<float> {
   static CT_INLINE float fma(float a, float b, float c) { return fmaf(a, b, c); }
   static CT_INLINE float sqrt(float x) { return sqrtf(x); }
 
-
   // The correctly rounded root of a finite x >= 2^-100, which needs no special cases.
   static CT_INLINE float sqrt_of_normal(float x) {
 #ifdef __CUDA_ARCH__

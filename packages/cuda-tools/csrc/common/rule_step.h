@@ -61,7 +61,8 @@ static inline void with_rule_and_storage(const RuleTensor& tensor, Body&& body) 
 template <class Rule, int kIndex = 0, class Body>
 CT_INLINE void for_states(Body&& body) {
   if constexpr (kIndex < Rule::kStates) {
-    body(std::integral_constant<int, kIndex>{}, std::bool_constant<!(Rule::kNonNegative >> kIndex & 1)>{});
+    body(std::integral_constant<int, kIndex>{},
+         std::bool_constant<!(Rule::kNonNegative >> kIndex & 1)>{});
     for_states<Rule, kIndex + 1>(body);
   }
 }

@@ -101,16 +101,16 @@ struct Lion {
   }
 };
 
-#define CT_RULES(X)                                 \
-  X("descent", Descent)                             \
-  X("adam", Adam<false>)                            \
-  X("amsgrad", Adam<true>)                          \
-  X("momentum", Momentum)                           \
-  X("rmsprop", RmsProp<false, false>)               \
-  X("rmsprop_centered", RmsProp<true, false>)       \
-  X("rmsprop_momentum", RmsProp<false, true>)       \
+#define CT_RULES(X)                                   \
+  X("descent", Descent)                               \
+  X("adam", Adam<false>)                              \
+  X("amsgrad", Adam<true>)                            \
+  X("momentum", Momentum)                             \
+  X("rmsprop", RmsProp<false, false>)                 \
+  X("rmsprop_centered", RmsProp<true, false>)         \
+  X("rmsprop_momentum", RmsProp<false, true>)         \
   X("rmsprop_centered_momentum", RmsProp<true, true>) \
-  X("adagrad", Adagrad)                             \
+  X("adagrad", Adagrad)                               \
   X("lion", Lion)
 
 // Calls body(name, rule) for the rule with that place in the list.

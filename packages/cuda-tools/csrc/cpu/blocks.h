@@ -17,7 +17,8 @@ CT_INLINE int64_t tile_bytes(int length) { return 4 * round_up(length, kTilePadd
 // Runs are long so that prefetching pays, and handed out on demand because cores may be shared.
 template <class Body>
 void for_runs(const Context& context, int64_t blocks, int64_t scratch_bytes, Body&& body) {
-  const int threads = static_cast<int>(lesser<int64_t>(context.threads, divide_up<int64_t>(blocks, 4)));
+  const int threads =
+      static_cast<int>(lesser<int64_t>(context.threads, divide_up<int64_t>(blocks, 4)));
   const int64_t run = lesser<int64_t>(divide_up<int64_t>(blocks, 4 * threads), 128);
   const int64_t stride = round_up<int64_t>(scratch_bytes, 4096) + 64;
   char* const scratch = context.allocate(threads * stride);
@@ -87,7 +88,9 @@ template <class T>
 CT_INLINE T* open_block(const DenseView& view, const Block& block, void* staging) {
   T* const elements = block_target<T>(view, block, staging);
   if (view.contiguous()) return elements;
-  walk_strided<T>(view, block, [elements](int i, const void* source) { memcpy(elements + i, source, sizeof(T)); });
+  walk_strided<T>(view, block, [elements](int i, const void* source) {
+    memcpy(elements + i, source, sizeof(T));
+  });
   return elements;
 }
 
@@ -95,7 +98,8 @@ CT_INLINE T* open_block(const DenseView& view, const Block& block, void* staging
 template <class T>
 CT_INLINE void close_block(const DenseView& view, const Block& block, const T* elements) {
   if (view.contiguous()) return;
-  walk_strided<T>(view, block, [elements](int i, void* target) { memcpy(target, elements + i, sizeof(T)); });
+  walk_strided<T>(view, block,
+                  [elements](int i, void* target) { memcpy(target, elements + i, sizeof(T)); });
 }
 
 template <class Transform>
@@ -108,7 +112,8 @@ CT_INLINE void read_tile(const DenseView& view, const Block& block, float* tile,
   });
 }
 
-CT_FLATTEN inline void read_tile(const DenseView& view, const Block& block, float* tile, void* staging) {
+CT_FLATTEN inline void read_tile(const DenseView& view, const Block& block, float* tile,
+                                 void* staging) {
   read_tile(view, block, tile, staging, [](Floats x) { return x; });
 }
 

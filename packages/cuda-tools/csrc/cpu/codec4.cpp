@@ -10,7 +10,8 @@ void encode4(const Context& context, const CodecArguments& args, Pass pass) {
     if (!args.coded.takes_part(pass, block.index)) return;
     if (pass == Pass::merge) return args.coded.merge_edges(args.tiling, block);
     float* const tile = reinterpret_cast<float*>(scratch);
-    read_tile(args.dense, block, tile, scratch + bytes, [](Floats x) { return clamp_or_poison(x); });
+    read_tile(args.dense, block, tile, scratch + bytes,
+              [](Floats x) { return clamp_or_poison(x); });
     NoPrefetch none;
     encode_block<false>(args.coded, block, pass, tile, none);
   });

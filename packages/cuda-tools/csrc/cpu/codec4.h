@@ -173,9 +173,8 @@ struct Extents {
 // element goes to `levels`, and `shrink` applies. Without, the tile is cleared, which costs nothing
 // here and readies it for another use.
 template <bool kLevels, class Prefetch>
-CT_INLINE void encode_block(const CodedVector& coded, const Block& block, Pass pass,
-                            float* tile, Prefetch& prefetch, float* levels = nullptr,
-                            Shrink shrink = {}) {
+CT_INLINE void encode_block(const CodedVector& coded, const Block& block, Pass pass, float* tile,
+                            Prefetch& prefetch, float* levels = nullptr, Shrink shrink = {}) {
   uint8_t* const codes = coded.codes + (block.begin >> 1);
   with_segments(coded, block, [&](const auto segments) {
     for (int first = 0; first < segments.count; first += kLanes) {
@@ -215,8 +214,9 @@ CT_INLINE void encode_block(const CodedVector& coded, const Block& block, Pass p
       const int skipped = !segments.starts_here(first);
       const auto store_bounds = [&](BFloat16* bounds, Floats x) {
         if (skipped) x = permute(x, lane_numbers() + 1);
-        for_vectors(skipped, batch,
-                    [&](int j, auto count) { store(bounds + segments.first + first + j, x, count); });
+        for_vectors(skipped, batch, [&](int j, auto count) {
+          store(bounds + segments.first + first + j, x, count);
+        });
       };
       store_bounds(coded.lo, stored.lo);
       store_bounds(coded.hi, stored.hi);

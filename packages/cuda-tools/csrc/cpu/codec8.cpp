@@ -18,25 +18,28 @@ void for_coded_blocks(const Context& context, const Codec8Arguments& args, Body&
 }  // namespace
 
 void encode8(const Context& context, const Codec8Arguments& args) {
-  for_coded_blocks(context, args, [&](auto is_signed, const Block& block, float* tile, char* staging) {
-    constexpr bool kSigned = is_signed;
-    Ints most{};
-    read_tile(args.dense, block, tile, staging, [&](Floats x) {
-      x = checked_for_coding<kSigned>(x);
-      most = greater(most, magnitude(x));
-      return encoder_input<kSigned>(x);
-    });
-    CodedBlock8<kSigned>(args.coded, block.begin).write(tile, block.length, most, args.key);
-  });
+  for_coded_blocks(
+      context, args, [&](auto is_signed, const Block& block, float* tile, char* staging) {
+        constexpr bool kSigned = is_signed;
+        Ints most{};
+        read_tile(args.dense, block, tile, staging, [&](Floats x) {
+          x = checked_for_coding<kSigned>(x);
+          most = greater(most, magnitude(x));
+          return encoder_input<kSigned>(x);
+        });
+        CodedBlock8<kSigned>(args.coded, block.begin).write(tile, block.length, most, args.key);
+      });
 }
 
 void decode8(const Context& context, const Codec8Arguments& args) {
-  for_coded_blocks(context, args, [&](auto is_signed, const Block& block, float* tile, char* staging) {
-    const CodedBlock8<is_signed> coded(args.coded, block.begin);
-    const auto decoder = coded.decoder();
-    for_vectors(0, block.length, [&](int i, auto count) { store(tile + i, coded.read(decoder, i, count)); });
-    write_tile(args.dense, block, tile, staging);
-  });
+  for_coded_blocks(
+      context, args, [&](auto is_signed, const Block& block, float* tile, char* staging) {
+        const CodedBlock8<is_signed> coded(args.coded, block.begin);
+        const auto decoder = coded.decoder();
+        for_vectors(0, block.length,
+                    [&](int i, auto count) { store(tile + i, coded.read(decoder, i, count)); });
+        write_tile(args.dense, block, tile, staging);
+      });
 }
 
 }  // namespace cuda_tools::CT_BACKEND

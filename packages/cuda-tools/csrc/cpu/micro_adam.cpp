@@ -116,7 +116,8 @@ class BlockStep {
     const uint16_t* row = tensor_.window.offsets + tensor_.window.start(block_, tensor_.newest_row);
     float* const error = error_;
     for_fetched(
-        k_, [row](int64_t j) { return row[j]; }, [error](int, int position) { error[position] = 0; });
+        k_, [row](int64_t j) { return row[j]; },
+        [error](int, int position) { error[position] = 0; });
   }
 
   [[gnu::noinline]] CT_FLATTEN void encode() {
@@ -200,7 +201,8 @@ class BlockStep {
         if constexpr (kErrorTiles) {
           error = {load(exact + i), load(levels + i)};
           update = error.added_to(update, rule);
-          if (tallied) error.tally(update, first_lanes(splat<Floats>(1), count, Floats{}), rule, sums);
+          if (tallied)
+            error.tally(update, first_lanes(splat<Floats>(1), count, Floats{}), rule, sums);
         }
         store(weights + i,
               next_weight<W, stochastic>(load(weights + i, count), update,
@@ -213,7 +215,8 @@ class BlockStep {
     if (kErrorTiles && tallied) {
       sums[kGradientSquares] = gradient_squares_;
       float* const statistics = tensor_.statistics + block_.index * kStatistics;
-      for (int which = 0; which < kStatistics; ++which) statistics[which] = reduce(sums[which], kAdd);
+      for (int which = 0; which < kStatistics; ++which)
+        statistics[which] = reduce(sums[which], kAdd);
     }
   }
 

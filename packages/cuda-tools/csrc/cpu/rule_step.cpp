@@ -126,8 +126,11 @@ int64_t step_block(const RuleTensor& tensor, int64_t index, char* scratch) {
 }  // namespace
 
 void rule_step(const Context& context, const RuleArguments& args) {
-  const auto blocks_of = [](const RuleTensor& tensor) { return divide_up<int64_t>(tensor.length, kBlockLength); };
-  for_tensor_blocks(context, args.tensors, args.count, blocks_of, sizeof(Tiles), args.non_finite, step_block);
+  const auto blocks_of = [](const RuleTensor& tensor) {
+    return divide_up<int64_t>(tensor.length, kBlockLength);
+  };
+  for_tensor_blocks(context, args.tensors, args.count, blocks_of, sizeof(Tiles), args.non_finite,
+                    step_block);
 }
 
 }  // namespace cuda_tools::CT_BACKEND

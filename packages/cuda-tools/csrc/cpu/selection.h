@@ -141,8 +141,8 @@ CT_INLINE void write_row(const SparseRows& rows, const Block& block, int row, co
   uint16_t* const offsets = rows.offsets + rows.start(block, row);
   T* const values = static_cast<T*>(rows.values) + rows.start(block, row);
   for_vectors(0, rows.kept_in(block), [&](int j, auto count) {
-    const Words picked = words_from(
-        [&](int lane) { return bits_of(tile[chosen[j + (lane < count ? lane : 0)]]); });
+    const Words picked =
+        words_from([&](int lane) { return bits_of(tile[chosen[j + (lane < count ? lane : 0)]]); });
     store_raw(offsets + j, narrow_words(load_raw<Words>(chosen + j)), count);
     store(values + j, round_to<T>(Floats(picked)), count);
   });

@@ -81,8 +81,8 @@ CT_INLINE Shorts narrow_words(Words x) {
 #if defined(__AVX512F__)
   return Shorts(_mm512_cvtepi32_epi16(__m512i(x)));
 #elif defined(__AVX2__)
-  return Shorts(
-      _mm_packus_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1)));
+  return Shorts(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(x)),
+                                 _mm256_extracti128_si256(__m256i(x), 1)));
 #else
   return __builtin_convertvector(x, Shorts);
 #endif
@@ -197,10 +197,12 @@ CT_INLINE void pack_nibbles(const Words (&codes)[4], uint8_t* bytes) {
 #elif defined(__AVX2__)
   const __m256i low = _mm256_packus_epi32(__m256i(codes[0]), __m256i(codes[1]));
   const __m256i high = _mm256_packus_epi32(__m256i(codes[2]), __m256i(codes[3]));
-  const __m256i pairs = _mm256_maddubs_epi16(_mm256_packus_epi16(low, high), _mm256_set1_epi16(0x0110));
+  const __m256i pairs =
+      _mm256_maddubs_epi16(_mm256_packus_epi16(low, high), _mm256_set1_epi16(0x0110));
   const __m256i packed = _mm256_packus_epi16(pairs, pairs);
-  _mm_storeu_si128(reinterpret_cast<__m128i*>(bytes),
-                   _mm_unpacklo_epi16(_mm256_castsi256_si128(packed), _mm256_extracti128_si256(packed, 1)));
+  _mm_storeu_si128(
+      reinterpret_cast<__m128i*>(bytes),
+      _mm_unpacklo_epi16(_mm256_castsi256_si128(packed), _mm256_extracti128_si256(packed, 1)));
 #elif defined(__SSE2__)
   const __m128i all = _mm_packus_epi16(_mm_packs_epi32(__m128i(codes[0]), __m128i(codes[1])),
                                        _mm_packs_epi32(__m128i(codes[2]), __m128i(codes[3])));

@@ -7,18 +7,20 @@ void block_topk(const Context& context, const TopKArguments& args) {
   const SparseRows& rows = args.rows;
   const int64_t bytes = tile_bytes(rows.tiling.longest());
   const int64_t scratch_bytes = bytes + Selector::scratch_bytes(rows.tiling.longest());
-  for_blocks(context, rows.tiling, scratch_bytes, [&](const Block& block, char* scratch) CT_FLATTEN {
-    float* const tile = reinterpret_cast<float*>(scratch);
-    // All NaNs rank alike, whatever their payloads.
-    read_tile(args.source, block, tile, scratch + bytes, [](Floats x) { return keep_nan(x); });
-    Selector selector(tile, block.length, rows.kept_in(block), unused_bits(args.source.dtype),
-                      scratch + bytes);
-    NoPrefetch none;
-    selector.survey(none);
-    const int32_t* chosen = selector.select(none);
-    with_dtype(rows.dtype,
-               [&](auto tag) { write_row<decltype(tag)>(rows, block, args.row, tile, chosen); });
-  });
+  for_blocks(
+      context, rows.tiling, scratch_bytes, [&](const Block& block, char* scratch) CT_FLATTEN {
+        float* const tile = reinterpret_cast<float*>(scratch);
+        // All NaNs rank alike, whatever their payloads.
+        read_tile(args.source, block, tile, scratch + bytes, [](Floats x) { return keep_nan(x); });
+        Selector selector(tile, block.length, rows.kept_in(block), unused_bits(args.source.dtype),
+                          scratch + bytes);
+        NoPrefetch none;
+        selector.survey(none);
+        const int32_t* chosen = selector.select(none);
+        with_dtype(rows.dtype, [&](auto tag) {
+          write_row<decltype(tag)>(rows, block, args.row, tile, chosen);
+        });
+      });
 }
 
 void gather_rows(const Context& context, const GatherArguments& args) {
@@ -31,7 +33,8 @@ void gather_rows(const Context& context, const GatherArguments& args) {
       const uint16_t* const offsets = rows.offsets + rows.start(block);
       T* const values = static_cast<T*>(rows.values) + rows.start(block);
       for (int entry = 0, end = rows.rows * rows.kept_in(block); entry < end; ++entry) {
-        memcpy(values + entry, static_cast<const void*>(source + clamp_offset(offsets[entry], block)), sizeof(T));
+        memcpy(values + entry,
+               static_cast<const void*>(source + clamp_offset(offsets[entry], block)), sizeof(T));
       }
     });
   });

@@ -67,9 +67,9 @@ CT_INLINE void for_vectors(int begin, int end, Body&& body) {
   if (__builtin_expect(i < end, 0)) body(i, end - i);
 }
 
-// Calls use(i, fetch(i)) for i below `count`, with eight fetches ahead of their uses. It is for uses
-// that store to fetched addresses. Where speculative store bypass is off, as on many cloud machines,
-// a load waits for all earlier store addresses, and the plain loop is three times slower.
+// Calls use(i, fetch(i)) for i below `count`, with eight fetches ahead of their uses. It is for
+// uses that store to fetched addresses. Where speculative store bypass is off, as on many cloud
+// machines, a load waits for all earlier store addresses, and the plain loop is three times slower.
 template <class Fetch, class Use, class AfterBatch>
 CT_INLINE void for_fetched(int count, Fetch fetch, Use use, AfterBatch after_batch) {
   constexpr int kBatch = 8;

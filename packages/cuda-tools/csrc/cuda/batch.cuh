@@ -32,7 +32,9 @@ struct TensorBatch {
 };
 
 CT_DEVICE void add_to_counter(int64_t* counter, uint32_t count) {
-  if (count) atomicAdd(reinterpret_cast<unsigned long long*>(counter), static_cast<unsigned long long>(count));
+  if (count)
+    atomicAdd(reinterpret_cast<unsigned long long*>(counter),
+              static_cast<unsigned long long>(count));
 }
 
 }  // namespace cuda_tools::CT_BACKEND

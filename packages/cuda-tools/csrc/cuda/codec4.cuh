@@ -19,7 +19,8 @@ struct CodePack {
     Pack<kWidth> pack;
 #pragma unroll
     for (int j = 0; j < kWidth; ++j) {
-      const uint32_t biased = __byte_perm(j % 2 ? odd : even, Lanes<float>::kFloorBias, 0x7440 + j / 2);
+      const uint32_t biased =
+          __byte_perm(j % 2 ? odd : even, Lanes<float>::kFloorBias, 0x7440 + j / 2);
       pack.lane[j] = level_of(bit_cast<float>(biased) - 0x1p23f, step, lo);
     }
     return pack;
@@ -66,12 +67,14 @@ class CodedBlock {
   template <int kWidth, bool kLevels>
   CT_DEVICE void encode_segments(Tile tile, Tile levels, Shrink shrink) const {
     const int units = segments_.size / greater(kWidth, 2);
-    const int team_bits = (units >= 2) + (units >= 4) + (units >= 8) + (units >= 16) + (units >= 32);
+    const int team_bits =
+        (units >= 2) + (units >= 4) + (units >= 8) + (units >= 16) + (units >= 32);
     const int team = 1 << team_bits, member = thread_index() & (team - 1);
     for (int first = 0; first < segments_.count; first += kThreads >> team_bits) {
       const int segment = first + (thread_index() >> team_bits);
       const bool busy = segment < segments_.count;
-      const int begin = busy ? segments_.begin(segment) : 0, end = busy ? segments_.end(segment) : 0;
+      const int begin = busy ? segments_.begin(segment) : 0,
+                end = busy ? segments_.end(segment) : 0;
       Extent extent = team_extent<kWidth>(tile, begin + member * kWidth, end, team);
       if (!busy) continue;
       Extent* const shared = coded_.shared_extent(block_, segments_, segment);
@@ -98,7 +101,8 @@ class CodedBlock {
         }
       } else {
         // One thread writes both nibbles of a byte.
-        for (int pair = begin - ((parity_ + begin) & 1) + 2 * member; pair < end; pair += 2 * team) {
+        for (int pair = begin - ((parity_ + begin) & 1) + 2 * member; pair < end;
+             pair += 2 * team) {
 #pragma unroll 1
           for (int i = greater(pair, begin); i < lesser(pair + 2, end); ++i) {
             float level = 0.0f;

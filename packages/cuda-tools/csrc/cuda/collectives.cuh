@@ -20,12 +20,10 @@ CT_DEVICE int thread_index() { return static_cast<int>(threadIdx.x % kThreads); 
 CT_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
 
 // The warp that does a block's serial work. It varies, to spread that over the four schedulers.
-CT_DEVICE bool in_lead_warp() {
-  return threadIdx.x / kWarpSize == blockIdx.x * 0x9E3779B1u >> 30;
-}
+CT_DEVICE bool in_lead_warp() { return threadIdx.x / kWarpSize == blockIdx.x * 0x9E3779B1u >> 30; }
 
-// Calls body(i) for i = first, first + kStride, ... below `end`, kUnroll at a time. Unlike the plain
-// loop, this one leaves no control flow when `end` is a constant that one turn covers.
+// Calls body(i) for i = first, first + kStride, ... below `end`, kUnroll at a time. Unlike the
+// plain loop, this one leaves no control flow when `end` is a constant that one turn covers.
 template <int kStride, int kUnroll, class Body>
 CT_DEVICE void for_strided(int first, int end, Body&& body) {
 #pragma unroll 1

@@ -16,7 +16,8 @@ constexpr int kResidentBlocks = 8;
 inline void check(cudaError_t status, const char* what) {
   if (status == cudaSuccess) return;
   cudaGetLastError();
-  throw std::runtime_error(std::string("CUDA error in ") + what + ": " + cudaGetErrorString(status));
+  throw std::runtime_error(std::string("CUDA error in ") + what + ": " +
+                           cudaGetErrorString(status));
 }
 
 // Scratch is shared memory where that is large enough, and else a slice of global memory.
@@ -53,7 +54,8 @@ class Launcher {
       config.dynamicSmemBytes = scratch_bytes;
       if (scratch_bytes > kDefaultSharedLimit) {
         const int limit = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
-        check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit), name_);
+        check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit),
+              name_);
       }
     } else {
       blocks = lesser<int64_t>(blocks, attribute(cudaDevAttrMultiProcessorCount));

@@ -111,7 +111,9 @@ class BlockStep {
     };
     for_packs<1, 4>(
         entry_count(), [&](int entry) { return Entry{offsets[entry], values[entry]}; },
-        [&](int i, Entry entry) { entries_[i] = entry_of(clamp_offset(entry.offset, block_), entry.value); });
+        [&](int i, Entry entry) {
+          entries_[i] = entry_of(clamp_offset(entry.offset, block_), entry.value);
+        });
   }
 
   CT_DEVICE void move_to_window(int rank, int position) const {
@@ -147,14 +149,15 @@ class BlockStep {
               for (int j = 0; j < kWidth; ++j) {
                 float& x = pack.lane[j];
                 x = round_to<ErrorPrecision<G>>(x);
-                x = kCareful
-                        ? add_error_carefully<G>(inputs.gradient[j], x, gradient_squares_, non_finite)
-                        : add_error<G>(inputs.gradient[j], x);
+                x = kCareful ? add_error_carefully<G>(inputs.gradient[j], x, gradient_squares_,
+                                                      non_finite)
+                             : add_error<G>(inputs.gradient[j], x);
               }
               error_.store(i, pack);
             });
       };
-      const bool packs = kUsual || (coded_.has_whole_runs() && allows_packs(tensor_.gradient, block_));
+      const bool packs =
+          kUsual || (coded_.has_whole_runs() && allows_packs(tensor_.gradient, block_));
       packs ? correct(Width<8>{}) : correct(Width<1>{});
     });
     if (pass_ != Pass::survey) add_to_counter(batch_.non_finite, non_finite);
@@ -182,7 +185,8 @@ class BlockStep {
           const uint32_t entry = entries_[row * k_ + j];
           const float value = value_of(entry);
           float2& sums = moments[*owner(entry)];
-          sums = make_float2(sums.x + value * weights.first, sums.y + value * weights.second * value);
+          sums =
+              make_float2(sums.x + value * weights.first, sums.y + value * weights.second * value);
         };
         kUsual ? for_strided<kWarpSize, 2>(lane_index(), k_, add) : for_threads(k_, add);
         kUsual ? __syncwarp() : __syncthreads();
@@ -209,7 +213,9 @@ class BlockStep {
       with_pack_width<W, kUsual>(tensor_.weight, block_, [&](auto width) {
         constexpr int kWidth = decltype(width)::value;
         using Weights = Stored<W, kWidth>;
-        for_packs<kWidth, kWidth == 1 ? 1 : kErrorTiles ? 2 : 4>(
+        for_packs<kWidth, kWidth == 1   ? 1
+                          : kErrorTiles ? 2
+                                        : 4>(
             block_.length, [&](int i) { return Weights::load(tensor_.weight, block_.begin + i); },
             [&](int i, const Weights& weights) {
               Pack<kWidth> pack = update_.load<kWidth>(i), exact, levels;
@@ -235,7 +241,7 @@ class BlockStep {
               for (int j = 0; j < kWidth; ++j) changed |= pack.lane[j] != weights[j];
               if (changed)
 #endif
-              Weights::store(tensor_.weight, block_.begin + i, pack);
+                Weights::store(tensor_.weight, block_.begin + i, pack);
             });
       });
     });

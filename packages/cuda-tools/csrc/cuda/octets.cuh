@@ -13,7 +13,8 @@ static_assert(kOctet * kWarpSize == kCode8Block);
 // What a block of threads takes on. Finding its tensor costs about as much as one octet.
 constexpr int kOctetBlockLength = 4 * kThreads * kOctet;
 
-// A thread's place in a tensor. With kWide, all eight elements exist, in aligned, contiguous memory.
+// A thread's place in a tensor. With kWide, all eight elements exist, in aligned, contiguous
+// memory.
 template <bool kWide>
 struct Octet {
   int64_t position;
@@ -26,7 +27,8 @@ struct Octet {
 template <class Body>
 CT_DEVICE void for_octets(const Block& block, bool aligned, Body&& body) {
 #pragma unroll 1
-  for (int first = thread_index() / kWarpSize * kCode8Block; first < block.length; first += kThreads * kOctet) {
+  for (int first = thread_index() / kWarpSize * kCode8Block; first < block.length;
+       first += kThreads * kOctet) {
     const int i = first + lane_index() * kOctet;
     if (aligned && first + kCode8Block <= block.length) {
       body(Octet<true>{block.begin + i, kOctet});
@@ -36,17 +38,22 @@ CT_DEVICE void for_octets(const Block& block, bool aligned, Body&& body) {
   }
 }
 
-CT_INLINE bool is_aligned(const DenseView& view) { return view.contiguous() && is_aligned(view.data); }
+CT_INLINE bool is_aligned(const DenseView& view) {
+  return view.contiguous() && is_aligned(view.data);
+}
 
 // Out of line, as the eight inlined copies in each kernel would be most of its code.
-[[maybe_unused]] static __device__ __attribute__((noinline)) float load_element(const DenseView& view, int64_t position) {
+[[maybe_unused]] static __device__ __attribute__((noinline)) float load_element(
+    const DenseView& view, int64_t position) {
   float x;
   with_dtype(view.dtype, [&](auto tag) { x = widen(view.at<decltype(tag)>(position)); });
   return x;
 }
 
-[[maybe_unused]] static __device__ __attribute__((noinline)) void store_element(const DenseView& view, int64_t position, float x) {
-  with_dtype(view.dtype, [&](auto tag) { view.at<decltype(tag)>(position) = narrow<decltype(tag)>(x); });
+[[maybe_unused]] static __device__ __attribute__((noinline)) void store_element(
+    const DenseView& view, int64_t position, float x) {
+  with_dtype(view.dtype,
+             [&](auto tag) { view.at<decltype(tag)>(position) = narrow<decltype(tag)>(x); });
 }
 
 // Eight elements of any dtype, not yet converted, so that other loads can start before they arrive.
@@ -55,9 +62,11 @@ class DenseOctet {
   DenseOctet() = default;
 
   template <bool kWide>
-  CT_DEVICE DenseOctet(const DenseView& view, Octet<kWide> octet) : dtype_(kWide ? view.dtype : DType::float32) {
+  CT_DEVICE DenseOctet(const DenseView& view, Octet<kWide> octet)
+      : dtype_(kWide ? view.dtype : DType::float32) {
     if constexpr (kWide) {
-      const auto* source = reinterpret_cast<const uint4*>(static_cast<const char*>(view.data) + octet.position * bytes_of(dtype_));
+      const auto* source = reinterpret_cast<const uint4*>(static_cast<const char*>(view.data) +
+                                                          octet.position * bytes_of(dtype_));
       const uint4 low = source[0], high = dtype_ == DType::float32 ? source[1] : uint4{};
       stored_ = {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
     } else {
@@ -89,7 +98,8 @@ class DenseOctet {
 template <bool kWide>
 CT_DEVICE void store_octet(const DenseView& view, Octet<kWide> octet, Pack<kOctet> pack) {
   if constexpr (kWide) {
-    with_dtype(view.dtype, [&](auto tag) { Stored<decltype(tag), kOctet>::store(view, octet.position, pack); });
+    with_dtype(view.dtype,
+               [&](auto tag) { Stored<decltype(tag), kOctet>::store(view, octet.position, pack); });
   } else {
 #pragma unroll
     for (int j = 0; j < kOctet; ++j) {
@@ -156,7 +166,8 @@ struct StateOctet<true> {
   CT_DEVICE float value(int j) const {
     // One byte permutation makes a code the low bits of a float. Signed codes are offset by 128.
     const uint32_t word = kSigned ? words[j / 4] ^ 0x80808080u : words[j / 4];
-    const float biased = bit_cast<float>(__byte_perm(word, Lanes<float>::kFloorBias, 0x7440 + j % 4));
+    const float biased =
+        bit_cast<float>(__byte_perm(word, Lanes<float>::kFloorBias, 0x7440 + j % 4));
     return Decoder8<kSigned>(scale).decode(biased - (kSigned ? 0x1p23f + 128 : 0x1p23f));
   }
 
@@ -166,17 +177,20 @@ struct StateOctet<true> {
                               const Pack<kOctet>& inputs, uint32_t key) {
     int32_t most = 0;
 #pragma unroll
-    for (int j = 0; j < kOctet; ++j) most = greater(most, octet.has(j) ? magnitude(values.lane[j]) : 0);
+    for (int j = 0; j < kOctet; ++j)
+      most = greater(most, octet.has(j) ? magnitude(values.lane[j]) : 0);
     const Encoder8<kSigned> encoder(__reduce_max_sync(kWholeWarp, most));
     __syncwarp();  // all lanes have read the old scale
     if (lane_index() == 0) view.scales[octet.position >> 8] = encoder.scale;
     const auto code = [&](int j) {
-      return encoder.encode(inputs.lane[j], random_bits16(key, static_cast<uint32_t>(octet.position) + j));
+      return encoder.encode(inputs.lane[j],
+                            random_bits16(key, static_cast<uint32_t>(octet.position) + j));
     };
     uint8_t* const target = static_cast<uint8_t*>(view.data) + octet.position;
     if constexpr (kWide) {
       const auto word = [&](int j) {
-        return __byte_perm(__byte_perm(code(j), code(j + 1), 0x40), __byte_perm(code(j + 2), code(j + 3), 0x40), 0x5410);
+        return __byte_perm(__byte_perm(code(j), code(j + 1), 0x40),
+                           __byte_perm(code(j + 2), code(j + 3), 0x40), 0x5410);
       };
       *reinterpret_cast<uint2*>(target) = make_uint2(word(0), word(4));
     } else {

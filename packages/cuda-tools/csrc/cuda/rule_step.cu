@@ -33,7 +33,8 @@ CT_DEVICE void step_octet(const RuleTensor& tensor, Octet<kWide> octet, int64_t*
   if (!ordinary) {
     uint32_t non_finite = 0;
 #pragma unroll
-    for (int j = 0; j < kOctet; ++j) gradient.lane[j] = repaired(raw.lane[j], weight.lane[j], step, non_finite);
+    for (int j = 0; j < kOctet; ++j)
+      gradient.lane[j] = repaired(raw.lane[j], weight.lane[j], step, non_finite);
     add_to_counter(counter, non_finite);
   }
 
@@ -60,8 +61,8 @@ CT_DEVICE void step_octet(const RuleTensor& tensor, Octet<kWide> octet, int64_t*
   }
   store_octet(tensor.target, octet, weight);
   for_states<Rule>([&](auto which, auto is_signed) {
-    StateOctet<kCoded>::template store<decltype(is_signed)::value>(tensor.states[which], octet, values[which],
-                                                  inputs[which], step.key);
+    StateOctet<kCoded>::template store<decltype(is_signed)::value>(
+        tensor.states[which], octet, values[which], inputs[which], step.key);
   });
 }
 
@@ -90,7 +91,8 @@ void launch_alike(const Launcher& launcher, const RuleArguments& args, int64_t f
     done[i] = true;
   }
   with_rule_and_storage(model, [&](auto rule, auto coded) {
-    launcher.run(rule_step_kernel<decltype(rule), decltype(coded)::value>, batch, batch.blocks(), 0);
+    launcher.run(rule_step_kernel<decltype(rule), decltype(coded)::value>, batch, batch.blocks(),
+                 0);
   });
 }
 

@@ -73,9 +73,8 @@ class Selector {
     __syncthreads();
     if (!in_lead_warp()) return;
     if (count + 3 > capacity(k_)) return choose(tile_, length_, emit);
-    for_strided<kWarpSize, 1>(lane_index(), round_up(count, 4), [&](int j) {
-      keys_[j] = j < count ? tile_[positions_[j]] : 0.0f;
-    });
+    for_strided<kWarpSize, 1>(lane_index(), round_up(count, 4),
+                              [&](int j) { keys_[j] = j < count ? tile_[positions_[j]] : 0.0f; });
     __syncwarp();
     choose(ListedKeys{keys_}, count, [&](int rank, int j) { emit(rank, positions_[j]); });
   }
@@ -132,7 +131,8 @@ class Selector {
   };
 
   template <class Keys>
-  CT_DEVICE int32_t threshold(const WarpKeys<Keys>& keys, int32_t low, int32_t high, int slack) const {
+  CT_DEVICE int32_t threshold(const WarpKeys<Keys>& keys, int32_t low, int32_t high,
+                              int slack) const {
     return find_threshold([&](int32_t key) { return keys.count_above(key - 1); }, low, high, k_,
                           slack, unused_bits_);
   }

@@ -38,7 +38,9 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
       const int entries = rows.rows * rows.kept_in(block);
       for_packs<1, 4>(
           entries,
-          [&](int entry) { return args.source.at<T>(block.begin + clamp_offset(offsets[entry], block)); },
+          [&](int entry) {
+            return args.source.at<T>(block.begin + clamp_offset(offsets[entry], block));
+          },
           [&](int entry, T value) { values[entry] = value; });
     });
   });

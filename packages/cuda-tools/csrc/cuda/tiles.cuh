@@ -93,7 +93,8 @@ struct Stored {
 
   static CT_DEVICE Stored load(const DenseView& view, int64_t position) {
     Stored stored;
-    const auto* source = reinterpret_cast<const uint4*>(static_cast<const T*>(view.data) + position);
+    const auto* source =
+        reinterpret_cast<const uint4*>(static_cast<const T*>(view.data) + position);
 #pragma unroll
     for (int j = 0; j < kWords; j += 4) {
       const uint4 quad = source[j / 4];
@@ -148,7 +149,9 @@ CT_DEVICE const char* address_of(const DenseView& view, const Block& block) {
   return static_cast<const char*>(view.data) + block.begin * bytes_of(view.dtype);
 }
 
-CT_INLINE bool is_aligned(const void* address) { return reinterpret_cast<uintptr_t>(address) % 16 == 0; }
+CT_INLINE bool is_aligned(const void* address) {
+  return reinterpret_cast<uintptr_t>(address) % 16 == 0;
+}
 
 CT_DEVICE bool allows_packs(const DenseView& view, const Block& block) {
   return view.contiguous() && block.length % 8 == 0 && is_aligned(address_of(view, block));
@@ -201,7 +204,8 @@ CT_DEVICE void prefetch(const DenseView& view, const Block& block) {
 }
 
 template <class Transform>
-CT_DEVICE void read_tile(const DenseView& view, const Block& block, Tile tile, Transform transform) {
+CT_DEVICE void read_tile(const DenseView& view, const Block& block, Tile tile,
+                         Transform transform) {
   with_dtype(view.dtype, [&](auto tag) {
     with_pack_width<decltype(tag)>(view, block, [&](auto width) {
       constexpr int kWidth = decltype(width)::value;

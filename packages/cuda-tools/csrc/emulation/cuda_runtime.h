@@ -83,7 +83,9 @@ T __shfl_xor_sync(unsigned, T x, int distance) {
 inline unsigned __ballot_sync(unsigned, bool vote) {
   return emulation::reduce_in_warp(unsigned{vote} << threadIdx.x % 32, std::bit_or<int>());
 }
-inline int __reduce_add_sync(unsigned, int x) { return emulation::reduce_in_warp(x, std::plus<int>()); }
+inline int __reduce_add_sync(unsigned, int x) {
+  return emulation::reduce_in_warp(x, std::plus<int>());
+}
 inline int __reduce_min_sync(unsigned, int x) {
   return emulation::reduce_in_warp(x, [](int a, int b) { return a < b ? a : b; });
 }
@@ -138,7 +140,7 @@ cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute, int bytes) {
 
 template <class Kernel, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, Kernel* kernel,
-                                      const Arguments&... arguments) {
+                               const Arguments&... arguments) {
   static_assert((sizeof(Arguments) + ...) <= 32764, "too large for a kernel's parameters");
   return emulation::launch(reinterpret_cast<const void*>(kernel), config->gridDim.x,
                            config->blockDim.x, config->dynamicSmemBytes,

@@ -12,7 +12,7 @@ MAX_BLOCK_SIZE = 1 << 16
 
 def integer(name: str, value: Any, least: int, most: int) -> int:
     """Return `value` as an int, or raise unless it is an integer from `least` to `most`."""
-    whole = type(value) is int or isinstance(value, numbers.Integral) and value is not True
+    whole = type(value) is int or (isinstance(value, numbers.Integral) and value is not True)
     if not whole or not least <= value <= most:
         raise ValueError(f"{name} must be an integer from {least} to {most}, not {value!r}")
     return int(value)
@@ -59,7 +59,9 @@ def density(name: str, value: Any) -> float:
 def even_block_size(name: str, value: Any) -> int:
     size = integer(name, value, 2, 1 << 60)
     if size % 2:
-        raise ValueError(f"{name} must be even, as two codes share a byte; use {size + 1}, not {size}")
+        raise ValueError(
+            f"{name} must be even, as two codes share a byte; use {size + 1}, not {size}"
+        )
     return size
 
 

@@ -49,7 +49,9 @@ class BlockSparseRows:
         block_size = checks.integer("block_size", block_size, 1, checks.MAX_BLOCK_SIZE)
         entries = count * entries_per_row(length, density, block_size)
         offsets = torch.zeros(entries, dtype=torch.int16, device=device)
-        return cls(offsets, torch.zeros_like(offsets, dtype=dtype), length, count, density, block_size)
+        return cls(
+            offsets, torch.zeros_like(offsets, dtype=dtype), length, count, density, block_size
+        )
 
     def by_block(self, entries: torch.Tensor) -> list[tuple[int, int, torch.Tensor]]:
         """View `offsets` or `values` as [block, row, entry]: the whole blocks, then a short one.
@@ -84,7 +86,7 @@ class BlockSparseRows:
         return torch.cat([entries.new_empty(self.count, 0), *parts], dim=1)
 
     def validate(self) -> None:
-        """Raise unless the offsets ascend and lie within their blocks. This waits for the device."""
+        """Raise unless the offsets ascend within their blocks. This waits for the device."""
         unsigned = self.offsets.int().bitwise_and_(0xFFFF)
         views = zip(self.by_block(unsigned), self.by_block(self.values), strict=True)
         for (_, size, offsets), (_, _, values) in views:

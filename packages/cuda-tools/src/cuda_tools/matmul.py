@@ -17,7 +17,9 @@ def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """
     plain = a.is_cpu and b.is_cpu and a.dtype == b.dtype == torch.float32 and a.ndim == b.ndim == 2
     with torch.no_grad(), torch.autocast(a.device.type, enabled=False):
-        if not (_HAS_ONEDNN and plain and a.shape[1] == len(b) and a.numel() * b.shape[1] >= _LEAST_WORK):
+        if not (
+            _HAS_ONEDNN and plain and a.shape[1] == len(b) and a.numel() * b.shape[1] >= _LEAST_WORK
+        ):
             return torch.mm(a, b)
         # oneDNN's linear layer copies a transposed input, but reads a transposed weight in place.
         if not a.is_contiguous() and a.numel() > b.numel():

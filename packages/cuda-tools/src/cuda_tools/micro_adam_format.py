@@ -43,7 +43,9 @@ class MicroAdamSettings(NamedTuple):
         if not isinstance(alpha, int | numbers.Real) or not (alpha == -2 or 0 <= float(alpha) < 1):
             raise ValueError(f"alpha must be 0, a fraction below 1, or -2, not {alpha!r}")
         density = checks.density("k_init", options["k_init"])
-        block = checks.integer("topk_block_size", options["topk_block_size"], 1, checks.MAX_BLOCK_SIZE)
+        block = checks.integer(
+            "topk_block_size", options["topk_block_size"], 1, checks.MAX_BLOCK_SIZE
+        )
         return cls(
             checks.real("lr", options["lr"]),
             checks.integer("m", options["m"], 1, (1 << 30) // math.ceil(block * density)),

@@ -12,7 +12,9 @@ from cuda_tools.rule_format import RuleSettings, coded_state
 from cuda_tools.state import Item, State, finish_step
 
 
-def rule_step(groups: Sequence[tuple[RuleSettings, Sequence[Item]]], non_finite: torch.Tensor) -> None:
+def rule_step(
+    groups: Sequence[tuple[RuleSettings, Sequence[Item]]], non_finite: torch.Tensor
+) -> None:
     """Take one step for tensors on one device, in one native call, and advance their step counts.
 
     Weights move by the new state as it is before quantization. Gradient elements that are NaN or

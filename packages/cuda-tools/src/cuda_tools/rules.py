@@ -59,8 +59,8 @@ class Descent(Rule):
 class Adam(Rule):
     """Adam (Kingma and Ba, 2015), or AMSGrad (Reddi et al., 2018).
 
-    With `correct_bias=False` the moments are used as they are. With `eps_first`, eps is added before
-    the second moment's correction, as in GaLore's AdamW, and not after it, as in PyTorch's.
+    With `correct_bias=False` the moments are used as they are. With `eps_first`, eps is added
+    before the second moment's correction, as in GaLore's AdamW, and not after, as in PyTorch's.
     """
 
     betas: tuple[float, float] = (0.9, 0.999)

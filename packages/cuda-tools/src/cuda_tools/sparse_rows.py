@@ -32,7 +32,9 @@ def block_topk(
     checks.plain_tensor("x", x)
     if out is None:
         density = checks.density("density", density)
-        out = BlockSparseRows.zeros(x.numel(), 1, density, block_size, dtype=x.dtype, device=x.device)
+        out = BlockSparseRows.zeros(
+            x.numel(), 1, density, block_size, dtype=x.dtype, device=x.device
+        )
     elif density is not None:
         raise ValueError("give either density or out, which has a density of its own")
     dispatch(x.device, _core.block_topk, reference.block_topk, x, out, row)
@@ -40,7 +42,9 @@ def block_topk(
     return out
 
 
-def gather_rows(x: torch.Tensor, rows: BlockSparseRows, *, validate: bool = True) -> BlockSparseRows:
+def gather_rows(
+    x: torch.Tensor, rows: BlockSparseRows, *, validate: bool = True
+) -> BlockSparseRows:
     """Return rows with the same positions that hold the values of `x` there.
 
     Validating the offsets waits for the device. Rows from `block_topk` do not need it.

@@ -92,7 +92,9 @@ def step_in_backward(
     `GradScaler` none to unscale.
     """
     if not isinstance(optimizer, KernelOptimizer):
-        raise TypeError(f"step_in_backward needs an optimizer of this package, not {type(optimizer).__name__}")
+        raise TypeError(
+            f"step_in_backward needs an optimizer of this package, not {type(optimizer).__name__}"
+        )
     if max_grad_norm is not None:
         raise ValueError(
             "clipping by the global norm needs all gradients before any is applied, so "

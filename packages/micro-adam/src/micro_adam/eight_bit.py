@@ -26,7 +26,13 @@ class Adam8bit(RuleOptimizer):
         amsgrad: bool = False,
         **options: Any,
     ) -> None:
-        own = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "amsgrad": amsgrad}
+        own = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+        }
         super().__init__(params, own, **options)
 
     @staticmethod
@@ -87,7 +93,9 @@ class SGD8bit(RuleOptimizer):
         dampening = checks.real("dampening", group["dampening"], below=1)
         nesterov = checks.flag("nesterov", group["nesterov"])
         if momentum == 0:
-            raise ValueError("momentum must be positive, not 0; torch.optim.SGD then keeps no state")
+            raise ValueError(
+                "momentum must be positive, not 0; torch.optim.SGD then keeps no state"
+            )
         if nesterov and dampening:
             raise ValueError(f"dampening must be 0 with nesterov, not {dampening}")
         return rules.Momentum(momentum, dampening, nesterov)
@@ -134,7 +142,9 @@ class Adagrad8bit(RuleOptimizer):
         **options: Any,
     ) -> None:
         own = {"lr": lr, "lr_decay": lr_decay, "weight_decay": weight_decay, "eps": eps}
-        super().__init__(params, own | {"initial_accumulator_value": initial_accumulator_value}, **options)
+        super().__init__(
+            params, own | {"initial_accumulator_value": initial_accumulator_value}, **options
+        )
 
     @staticmethod
     def read_rule(group: Mapping[str, Any]) -> rules.Rule:
@@ -159,7 +169,9 @@ class Lion8bit(RuleOptimizer):
         weight_decay: float = 0,
         **options: Any,
     ) -> None:
-        super().__init__(params, {"lr": lr, "betas": betas, "weight_decay": weight_decay}, **options)
+        super().__init__(
+            params, {"lr": lr, "betas": betas, "weight_decay": weight_decay}, **options
+        )
 
     @staticmethod
     def read_rule(group: Mapping[str, Any]) -> rules.Rule:

@@ -60,7 +60,9 @@ def _from_bitsandbytes(saved: Mapping[str, Any], rule: Rule) -> dict[str, torch.
 def _from_torch(saved: Mapping[str, Any], rule: Rule) -> dict[str, torch.Tensor]:
     found = {name: value for name, value in saved.items() if name != "step"}
     if "variance" in rule.states and "grad_avg" in found:
-        found["variance"] = (found.pop("square_avg").float() - found["grad_avg"].float() ** 2).clamp(min=0)
+        found["variance"] = (
+            found.pop("square_avg").float() - found["grad_avg"].float() ** 2
+        ).clamp(min=0)
     if found.keys() != rule.states.keys():
         raise ValueError(
             f"another kind of optimizer saved it: it has {list(found)}, not {list(rule.states)}"

@@ -24,7 +24,7 @@ class MicroAdam(cuda_tools.KernelOptimizer[MicroAdamSettings]):
         S = (1 - beta2) / (1 - beta2^t) * sum_r beta2^r * v[t - r]^2
         w = (1 - lr * weight_decay) * w - lr * M / (sqrt(S) + eps)
 
-    Every option can be set per group. `m`, `k_init` and the block sizes are fixed by the first step.
+    Any option can be set per group. `m`, `k_init` and the block sizes are fixed at the first step.
 
     Args:
         m: How many sparse gradients the window holds.
@@ -119,6 +119,10 @@ class MicroAdam(cuda_tools.KernelOptimizer[MicroAdamSettings]):
 
     def apply(self, work: list[Work[MicroAdamSettings]], non_finite: torch.Tensor) -> None:
         groups = [(part.settings, part.items) for part in work]
-        sums = cuda_tools.micro_adam_step(groups, non_finite, statistics=self._diagnostics is not None)
+        sums = cuda_tools.micro_adam_step(
+            groups, non_finite, statistics=self._diagnostics is not None
+        )
         if self._diagnostics is not None:
-            self._diagnostics.add(sums, sum(item[0].numel() for _, items in groups for item in items))
+            self._diagnostics.add(
+                sums, sum(item[0].numel() for _, items in groups for item in items)
+            )

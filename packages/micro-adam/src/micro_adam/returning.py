@@ -1,4 +1,4 @@
-"""`step(return_updates=...)`: advancing the state, and handing back the change in place of applying it."""
+"""`step(return_updates=...)`: handing back the change in place of applying it."""
 
 import abc
 import functools
@@ -26,7 +26,7 @@ class ReturningOptimizer(cuda_tools.KernelOptimizer[Settings]):
         *,
         return_updates: Mapping[torch.Tensor, torch.Tensor] | None = None,
     ) -> Any:
-        """Update every parameter that has a gradient. Return the closure's loss, if one is given.
+        """Update every parameter that has a gradient. Return the closure's loss, if any.
 
         A parameter in `return_updates` stays as it is. Its state advances, and its buffer gets the
         change, with the sign and the learning rate but without weight decay: zeros if it has no

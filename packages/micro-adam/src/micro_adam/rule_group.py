@@ -23,7 +23,9 @@ class RuleGroup:
     @property
     def change_only(self) -> RuleSettings:
         """The settings that write the change, with no decay, over the target."""
-        return self.step._replace(lr=self.lr, decay=1, penalty=0, overwrite=True, stochastic_rounding=False)
+        return self.step._replace(
+            lr=self.lr, decay=1, penalty=0, overwrite=True, stochastic_rounding=False
+        )
 
     def options(self) -> dict[str, float]:
         states = {f"has_{name}": 1 for name in self.step.rule.states}
@@ -36,10 +38,11 @@ class RuleGroup:
 
     def check_values(self, state: State) -> None:
         for name, signed in self.step.rule.states.items():
-            values = state.get(f"{name}_scales", state[name])
+            coded = f"{name}_scales" in state
+            values = state[f"{name}_scales" if coded else name]
             if not values.isfinite().all():
                 raise ValueError(f"{name} holds a NaN or an infinity")
-            if (values is not state[name] or not signed) and (values < 0).any():
+            if (coded or not signed) and (values < 0).any():
                 raise ValueError(f"{name} holds a negative square or scale")
 
     def calls(

@@ -17,7 +17,6 @@ from cuda_tools.optim import checkpoint, sharding
 from cuda_tools.optim.non_finite import NonFiniteReport
 from cuda_tools.state import Item, State, TensorSpec, allocate_state
 
-
 Settings = TypeVar("Settings")
 
 
@@ -120,11 +119,13 @@ class KernelOptimizer(torch.optim.Optimizer, abc.ABC, Generic[Settings]):
     def step(self, closure: Callable[[], float]) -> float: ...
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
-        """Update every parameter that has a gradient. Return the closure's loss, if one is given."""
+        """Update every parameter that has a gradient. Return the closure's loss, if any."""
         return self.step_with(self.apply, closure)
 
     def step_with(
-        self, apply: Callable[[list[Work[Settings]], torch.Tensor], None], closure: Callable[[], float] | None
+        self,
+        apply: Callable[[list[Work[Settings]], torch.Tensor], None],
+        closure: Callable[[], float] | None,
     ) -> float | None:
         """For subclasses whose `step` takes more arguments: step with a variant of `apply`."""
         loss = None
@@ -176,7 +177,7 @@ class KernelOptimizer(torch.optim.Optimizer, abc.ABC, Generic[Settings]):
                 continue
             if gradient.is_sparse:
                 raise RuntimeError(
-                    f"{type(self).__name__} needs dense gradients; build embeddings with sparse=False"
+                    f"{type(self).__name__} needs dense gradients; give embeddings sparse=False"
                 )
             if type(parameter) is not torch.nn.Parameter and sharding.is_distributed(parameter):
                 weight, gradient = sharding.local(parameter), sharding.local_gradient(parameter)
@@ -189,8 +190,8 @@ class KernelOptimizer(torch.optim.Optimizer, abc.ABC, Generic[Settings]):
                 state = self.state[parameter] = self.new_state(settings, parameter)
             elif state["options"] != options:
                 raise ValueError(
-                    f"the state was built for {state['options']}, which cannot change to {options}; "
-                    "set them back, or make a new optimizer"
+                    f"the state was built for {state['options']}, which cannot change to "
+                    f"{options}; set them back, or make a new optimizer"
                 )
             elif next(iter(state.values())).device != device:
                 state.update({k: v.to(device) for k, v in state.items() if torch.is_tensor(v)})
@@ -255,7 +256,9 @@ class KernelOptimizer(torch.optim.Optimizer, abc.ABC, Generic[Settings]):
         def take(_: torch.optim.Optimizer, saved: StateDict) -> StateDict:
             with self._loading("the checkpoint"):
                 sizes = [len(group["params"]) for group in self.param_groups]
-                if (saved_sizes := [len(group["params"]) for group in saved["param_groups"]]) != sizes:
+                if (
+                    saved_sizes := [len(group["params"]) for group in saved["param_groups"]]
+                ) != sizes:
                     raise ValueError(f"its groups hold {saved_sizes} parameters, not {sizes}")
                 if "format_version" not in saved["param_groups"][0]:
                     saved = self.convert_foreign(saved)
@@ -287,7 +290,10 @@ class KernelOptimizer(torch.optim.Optimizer, abc.ABC, Generic[Settings]):
                     f"{self.format_version}; upgrade the package"
                 )
             settings = self.read_settings(saved)
-            options, current = self.state_options(settings), self.state_options(self.read_settings(group))
+            options, current = (
+                self.state_options(settings),
+                self.state_options(self.read_settings(group)),
+            )
             remedy = "Construct the optimizer with the saved values."
             checkpoint.require_same("state format", options, current, remedy)
         restored = {}
@@ -295,7 +301,9 @@ class KernelOptimizer(torch.optim.Optimizer, abc.ABC, Generic[Settings]):
             if states.get(key):
                 with self._loading(f"the saved state of parameter {key}"):
                     specs = self._local_specs(settings, parameter)
-                    state = checkpoint.restore(parameter, states[key], specs, options, self.counters)
+                    state = checkpoint.restore(
+                        parameter, states[key], specs, options, self.counters
+                    )
                     self.check_values(settings, state, sharding.local(parameter).numel())
                 restored[parameter] = state
         return restored

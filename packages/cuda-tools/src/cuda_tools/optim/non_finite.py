@@ -36,7 +36,8 @@ class NonFiniteReport:
         if total > self._reported:
             new, self._reported = total - self._reported, total
             warnings.warn(
-                f"{new} gradient elements were NaN or infinite and counted as zero ({total} so far)",
+                f"{new} gradient elements were NaN or infinite and counted as zero "
+                f"({total} so far)",
                 NonFiniteGradientWarning,
                 stacklevel=2,
             )

@@ -49,7 +49,9 @@ def splits(parameter: Any) -> list[Split]:
         return []
     mesh = parameter.device_mesh
     if any(placement.is_partial() for placement in parameter.placements):
-        raise ValueError("a parameter with a Partial placement cannot be optimized; redistribute it")
+        raise ValueError(
+            "a parameter with a Partial placement cannot be optimized; redistribute it"
+        )
     coordinate = mesh.get_coordinate() or [0] * mesh.ndim
     return [
         Split(mesh_dim, placement.dim, mesh.size(mesh_dim), coordinate[mesh_dim])
@@ -129,7 +131,9 @@ def find_ddp(parameters: Iterable[torch.Tensor]) -> dict[torch.Tensor, Distribut
     if not torch.distributed.is_available() or not torch.distributed.is_initialized():
         return {}
     wanted = set(parameters)
-    wrappers = [found for found in gc.get_objects() if issubclass(type(found), DistributedDataParallel)]
+    wrappers = [
+        found for found in gc.get_objects() if issubclass(type(found), DistributedDataParallel)
+    ]
     return {
         parameter: wrapper
         for wrapper in wrappers

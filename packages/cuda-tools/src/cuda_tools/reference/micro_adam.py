@@ -58,7 +58,9 @@ def _step(settings: MicroAdamSettings, item: Item, statistics: torch.Tensor | No
         return x if stochastic else x.to(weight.dtype).float()
 
     finite = gradient.reshape(-1).float().nan_to_num(nan=0, posinf=0, neginf=0)
-    exact = like_gradient(finite + like_gradient(_levels(error))).clamp(-LARGEST_CODED, LARGEST_CODED)
+    exact = like_gradient(finite + like_gradient(_levels(error))).clamp(
+        -LARGEST_CODED, LARGEST_CODED
+    )
     row = (step - 1) % settings.m
     block_topk(exact, window, row)
     exact.index_fill_(0, window.positions()[row], 0)

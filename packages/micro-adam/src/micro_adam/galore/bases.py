@@ -19,7 +19,7 @@ def _orthonormal(columns: torch.Tensor) -> torch.Tensor:
 
 
 def _with_fixed_signs(basis: torch.Tensor) -> torch.Tensor:
-    """Make each column's largest entry positive, so that runs do not depend on the solver's signs."""
+    """Make each column's largest entry positive, whatever sign the solver gave it."""
     return basis * basis.gather(0, basis.abs().argmax(0, keepdim=True)).sign()
 
 
@@ -28,7 +28,9 @@ def _exact(gradient: torch.Tensor, rows: Rows, rank: int) -> Bases:
     return {"left": left[:, :rank], "right": right[:rank].T}
 
 
-def _randomized(gradient: torch.Tensor, rows: Rows, rank: int, sides: tuple[str, ...], seed: int) -> Bases:
+def _randomized(
+    gradient: torch.Tensor, rows: Rows, rank: int, sides: tuple[str, ...], seed: int
+) -> Bases:
     """Subspace iteration (Halko et al., 2011). Ranks exchange only thin matrices."""
 
     def times(thin: torch.Tensor) -> torch.Tensor:

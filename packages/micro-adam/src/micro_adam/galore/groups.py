@@ -46,5 +46,7 @@ def galore_groups(
         wanted = "weight" in name.rpartition(".")[2] and not any(part in name for part in exclude)
         projected = is_matrix and wanted and parameter not in heads
         if parameter.requires_grad:
-            groups[1 if parameter in embeddings else 0 if projected else 2]["params"].append(parameter)
+            groups[1 if parameter in embeddings else 0 if projected else 2]["params"].append(
+                parameter
+            )
     return [group for group in groups if group["params"]]

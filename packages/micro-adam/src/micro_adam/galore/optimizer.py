@@ -1,4 +1,4 @@
-"""The GaLore optimizers."""
+"""GaLore around any element-wise rule."""
 
 import dataclasses
 import functools
@@ -106,7 +106,10 @@ class GaLore(ReturningOptimizer[GaLoreGroup]):
     def state_options(self, settings: GaLoreGroup) -> dict[str, float]:
         if settings.rank is None:
             return settings.inner.options()
-        return settings.inner.options() | {"rank": settings.rank, f"proj_type_{settings.proj_type}": 1}
+        return settings.inner.options() | {
+            "rank": settings.rank,
+            f"proj_type_{settings.proj_type}": 1,
+        }
 
     def state_specs(
         self, settings: GaLoreGroup, parameter: torch.Tensor, shard: Sequence[int]
@@ -118,7 +121,9 @@ class GaLore(ReturningOptimizer[GaLoreGroup]):
             return settings.inner.specs(parameter.numel(), math.prod(shard))
         whole, local = (math.prod(projection.image_shape(n)) for n in (len(parameter), shard[0]))
         return settings.inner.specs(whole, local) | {
-            f"basis_{side}": TensorSpec(math.prod(projection.basis_shape(side)), torch.float32, "bases")
+            f"basis_{side}": TensorSpec(
+                math.prod(projection.basis_shape(side)), torch.float32, "bases"
+            )
             for side in projection.sides
         }
 
@@ -135,7 +140,7 @@ class GaLore(ReturningOptimizer[GaLoreGroup]):
 
     @torch.no_grad()
     def set_bases(self, parameter: torch.Tensor, **bases: torch.Tensor) -> None:
-        """Use `left=P`, `right=Q` or both from the next step on, in place of any refresh due then."""
+        """Use `left=P`, `right=Q` or both from the next step on, in place of a refresh then."""
         settings, projection, state = self._projected(parameter)
         expected = {side: projection.basis_shape(side) for side in projection.sides}
         if (given := {side: tuple(basis.shape) for side, basis in bases.items()}) != expected:
@@ -155,7 +160,10 @@ class GaLore(ReturningOptimizer[GaLoreGroup]):
         raise ValueError("this optimizer does not project that tensor")
 
     def apply(
-        self, work: list[Work[GaLoreGroup]], non_finite: torch.Tensor, buffers: Buffers | None = None
+        self,
+        work: list[Work[GaLoreGroup]],
+        non_finite: torch.Tensor,
+        buffers: Buffers | None = None,
     ) -> None:
         calls, matrices = [], []
         for part in work:
@@ -189,14 +197,18 @@ class GaLore(ReturningOptimizer[GaLoreGroup]):
         if state["basis_step"] <= step - step % settings.update_proj_gap:
             seed = hash((inner.step.seed, number, step)) % (1 << 63)
             exact = settings.refresh == "svd"
-            if found := find_bases(gradient, rows, projection.rank, projection.sides, exact=exact, seed=seed):
+            if found := find_bases(
+                gradient, rows, projection.rank, projection.sides, exact=exact, seed=seed
+            ):
                 self._install(settings, projection, state, self._agreed(parameter, found))
 
         bases = projection.bases(state)
         image = project(gradient, bases, rows, non_finite)
         # An image from the left is the same on all shards, so its rounding must be too.
         image_stream = number if "left" in bases else stream
-        cuda_tools.rule_step([(inner.change_only, [(image, image, state, image_stream)])], non_finite)
+        cuda_tools.rule_step(
+            [(inner.change_only, [(image, image, state, image_stream)])], non_finite
+        )
 
         if buffer is None:
             decay = 1 - inner.lr * inner.weight_decay
@@ -231,69 +243,15 @@ class GaLore(ReturningOptimizer[GaLoreGroup]):
         old = projection.bases(state)
         if settings.rotate_moments and state["basis_step"]:
             turns = {side: matmul(old[side].T, new[side]) for side in new}
-            for name in (name for name, signed in settings.inner.step.rule.states.items() if signed):
-                moment = cuda_tools.read_rule_state(state, name).view(-1, projection.image_shape(0)[1])
+            for name in (
+                name for name, signed in settings.inner.step.rule.states.items() if signed
+            ):
+                moment = cuda_tools.read_rule_state(state, name).view(
+                    -1, projection.image_shape(0)[1]
+                )
                 moment = matmul(turns["left"].T, moment) if "left" in turns else moment
                 moment = matmul(moment, turns["right"]) if "right" in turns else moment
                 cuda_tools.write_rule_state(state, name, moment)
         for side, basis in new.items():
             old[side].copy_(basis)
         state["basis_step"] = state["step"] + 1
-
-
-class GaLoreAdamW8bit(GaLore):
-    """GaLore around `AdamW8bit`. Further keywords are those of both."""
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 1e-2,
-        **options: Any,
-    ) -> None:
-        super().__init__(params, AdamW8bit, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, **options)
-
-
-class _AuthorsAdamW(RuleOptimizer):
-    """The AdamW of GaLore's authors: eps precedes the bias correction, and decay follows the update."""
-
-    decoupled_decay = True
-
-    @staticmethod
-    def read_rule(group: Mapping[str, Any]) -> rules.Rule:
-        betas, eps = checks.betas(group["betas"]), checks.real("eps", group["eps"])
-        correct_bias = checks.flag("correct_bias", group["correct_bias"])
-        return rules.Adam(betas, eps, correct_bias=correct_bias, eps_first=True)
-
-    @classmethod
-    def read_settings(cls, group: Mapping[str, Any]) -> RuleGroup:
-        settings = super().read_settings(group)
-        step = settings.step
-        return dataclasses.replace(settings, step=step._replace(lr=step.lr * step.decay))
-
-
-class GaLoreAdamW(GaLore):
-    """GaLore as its authors' `GaLoreAdamW` computes it, with float32 moments M and S of the image::
-
-        c = sqrt(1 - beta2^t) / (1 - beta1^t), or 1 without correct_bias
-        W = (W - lr * c * scale * back(M / (sqrt(S) + eps))) * (1 - lr * weight_decay)
-
-    Tensors that are not projected follow the same formula with a scale of 1. Further keywords are
-    those of `GaLore` and `RuleOptimizer`. There is no deprecation warning to turn off.
-    """
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-6,
-        weight_decay: float = 0,
-        correct_bias: bool = True,
-        no_deprecation_warning: bool = False,
-        **options: Any,
-    ) -> None:
-        own = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "correct_bias": correct_bias}
-        super().__init__(params, _AuthorsAdamW, rule_options=own, **{"state_bits": 32, **options})

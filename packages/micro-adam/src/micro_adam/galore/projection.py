@@ -60,7 +60,9 @@ def _image_of_rows(matrix: torch.Tensor, bases: Bases, first_row: int) -> torch.
     return matrix
 
 
-def _image_by_slabs(gradient: torch.Tensor, bases: Bases, first_row: int, non_finite: torch.Tensor) -> torch.Tensor:
+def _image_by_slabs(
+    gradient: torch.Tensor, bases: Bases, first_row: int, non_finite: torch.Tensor
+) -> torch.Tensor:
     parts: list[torch.Tensor] = []
     for slab in _slabs(gradient):
         clean = torch.empty(gradient[slab].shape, dtype=torch.float32, device=gradient.device)
@@ -73,8 +75,10 @@ def _image_by_slabs(gradient: torch.Tensor, bases: Bases, first_row: int, non_fi
     return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
-def project(gradient: torch.Tensor, bases: Bases, rows: Rows, non_finite: torch.Tensor) -> torch.Tensor:
-    """Return the float32 image of a gradient, whose non-finite elements are counted and left out."""
+def project(
+    gradient: torch.Tensor, bases: Bases, rows: Rows, non_finite: torch.Tensor
+) -> torch.Tensor:
+    """Return the float32 image of a gradient, counting and leaving out non-finite elements."""
     image = None
     # A CPU can look at the result for free, and so can skip the copy unless it is needed.
     if gradient.is_cpu and gradient.dtype == torch.float32 and gradient.is_contiguous():
@@ -94,7 +98,7 @@ def project_back(
     step: int,
     non_finite: torch.Tensor,
 ) -> None:
-    """Move `target` as `settings` says, along the back-projection, with no temporary of its size."""
+    """Move `target` as `settings` says, along the back-projection, slab by slab."""
     if "left" not in bases:
         tall, wide = update, bases["right"].T
     elif "right" not in bases:
@@ -109,4 +113,6 @@ def project_back(
         direction = matmul(tall[slab], wide).view(target[slab].shape)
         # Positions restart in each slab, so each gets other random bits.
         keyed = settings._replace(seed=settings.seed ^ slab.start << 24)
-        cuda_tools.rule_step([(keyed, [(target[slab], direction, {"step": step}, stream)])], non_finite)
+        cuda_tools.rule_step(
+            [(keyed, [(target[slab], direction, {"step": step}, stream)])], non_finite
+        )

@@ -13,17 +13,17 @@ def check_projectable(parameter: torch.Tensor) -> None:
     """Raise if a parameter is sharded in a way that GaLore cannot follow."""
     if hasattr(parameter, "_is_flat_param") or hasattr(parameter, "_fsdp_flattened"):
         raise ValueError("GaLore cannot project FSDP1's flat shards; use FSDP2 (fully_shard)")
-    splits = sharding.splits(parameter)
-    if parameter.ndim > 1 and [split.tensor_dim for split in splits] not in ([], [0]):
+    dims = [split.tensor_dim for split in sharding.splits(parameter)]
+    if parameter.ndim > 1 and dims not in ([], [0]):
         raise ValueError(
             "GaLore projects matrices that are whole or sharded once by rows, as FSDP2 does, but "
-            f"this one has the placements {getattr(parameter, 'placements', None)}; set rank=None for it"
+            f"this one is split along the dimensions {dims}; set rank=None for it"
         )
 
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
-    """This rank holds the rows `local` of `total`. The ranks of `group`, if any, hold the others."""
+    """This rank holds the rows `local` of `total`, and the ranks of `group` the others."""
 
     local: slice
     total: int
