@@ -14,11 +14,14 @@ namespace cuda_tools {
 
 constexpr int kCode8Block = 256;
 
-// A block with a smaller scale is stored as zeros, which keeps 1 / a finite.
-constexpr float kSmallestScale = 0x1p-110f;
+// A block with a smaller scale is stored as zeros, and no root is taken of anything smaller. So
+// roots and inverses need no special cases, which on a GPU would be branches.
+constexpr float kNegligible = 0x1p-100f;
 
-// The argument of a root is raised to this, far below anything that changes a code.
-constexpr float kSmallestRatio = 0x1p-100f;
+template <class F>
+CT_INLINE F floored_sqrt(F x) {
+  return Lanes<F>::sqrt_of_normal(greater(x, splat<F>(kNegligible)));
+}
 
 template <bool kSigned>
 using Code8 = std::conditional_t<kSigned, int8_t, uint8_t>;
@@ -26,7 +29,8 @@ using Code8 = std::conditional_t<kSigned, int8_t, uint8_t>;
 // What the encoder takes in place of x. Rules that divide by a root have computed it already.
 template <bool kSigned, class F>
 CT_INLINE F encoder_input(F x) {
-  return kSigned ? x : Lanes<F>::sqrt(x);
+  const F root = floored_sqrt(x);
+  return kSigned ? x : x > 0.0f ? root : F{};
 }
 
 template <bool kSigned>
@@ -49,15 +53,16 @@ struct Encoder8 {
   // `most` is the greatest `magnitude` in the block.
   CT_INLINE explicit Encoder8(int32_t most) {
     const float largest = bit_cast<float>(most);
-    scale = largest < kSmallestScale ? 0.0f : largest;
-    factor = !(scale > 0.0f) ? 0.0f : kSigned ? 16129.0f / largest : 65025.0f / sqrtf(largest);
+    scale = largest < kNegligible ? 0.0f : largest;
+    const float divisor = kSigned ? scale : floored_sqrt(scale);
+    factor = scale > 0.0f ? (kSigned ? 16129.0f : 65025.0f) / divisor : 0.0f;
   }
 
   // The code is the result's low byte. `noise` is uniform below 2^16.
   template <class F>
   CT_INLINE Bits<F> encode(F input, Bits<F> noise) const {
     const F scaled = absolute(input) * factor;
-    const F root = Lanes<F>::sqrt_of_normal(greater(scaled, splat<F>(kSmallestRatio)));
+    const F root = floored_sqrt(scaled);
     if constexpr (kSigned) {
       // Adding 1.5 * 2^23 rounds to nearest and leaves the integer in the low bits.
       return bits_of(bit_cast<F>(bits_of(root) | (bits_of(input) & 0x80000000u)) + 0x1.8p23f);

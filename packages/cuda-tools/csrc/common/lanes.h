@@ -75,6 +75,17 @@ struct Lanes<float> {
 #endif
   }
 
+  // The correctly rounded inverse of an x from 2^-100 to 2^100.
+  static CT_INLINE float invert_normal(float x) {
+#ifdef __CUDA_ARCH__
+    float estimate;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(x));
+    return fmaf(estimate, -fmaf(x, estimate, -1.0f), estimate);
+#else
+    return 1.0f / x;
+#endif
+  }
+
   // The bits of 2^23, from where on a float's low bits count in ones.
   static constexpr uint32_t kFloorBias = 0x4B000000u;
 

@@ -16,13 +16,16 @@ struct StateValue {
 
   CT_INLINE F set(F x) { return encoded = value = x; }
 
-  // Returns the root.
-  CT_INLINE F set_non_negative(F x) { return encoded = encoder_input<false>(value = x); }
+  // Returns the root, which is at least 2^-50 and so can be divided by.
+  CT_INLINE F set_non_negative(F x) {
+    encoded = encoder_input<false>(value = x);
+    return floored_sqrt(x);
+  }
 };
 
 template <class F>
 CT_INLINE F ratio(F numerator, F denominator) {
-  return denominator > 0.0f ? numerator / denominator : F{};
+  return numerator * Lanes<F>::invert_normal(denominator);
 }
 
 struct Descent {

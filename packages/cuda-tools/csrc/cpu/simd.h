@@ -273,6 +273,7 @@ struct cuda_tools::Lanes<cuda_tools::CT_BACKEND::Floats> {
 #error "cuda-tools supports x86-64 and 64-bit Arm processors"
 #endif
 
+  static CT_INLINE Floats invert_normal(Floats x) { return 1.0f / x; }
   static CT_INLINE Floats sqrt_of_normal(Floats x) { return sqrt(x); }
   static CT_INLINE Unsigned floor_small(Floats x) {
     return Unsigned(__builtin_convertvector(x, Signed));

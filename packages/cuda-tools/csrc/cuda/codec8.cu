@@ -7,8 +7,10 @@ namespace {
 template <class Body>
 CT_DEVICE void for_coded_octets(const Codec8Arguments& args, Body&& body) {
   const bool aligned = is_aligned(args.dense) && is_aligned(args.coded.data);
-  for_blocks(Tiling::of(args.length, kOctetBlockLength),
-             [&](const Block& block) { for_octets(block, aligned, body); });
+  for_blocks(Tiling::of(args.length, kOctetBlockLength), [&](const Block& block) {
+    const bool wide = aligned && block.length % kCode8Block == 0;
+    wide ? for_octets<true>(block, body) : for_octets<false>(block, body);
+  });
 }
 
 template <bool kSigned>

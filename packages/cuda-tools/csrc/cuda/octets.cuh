@@ -24,17 +24,13 @@ struct Octet {
 };
 
 // Calls body(octet) in every thread of each warp that has any elements.
-template <class Body>
-CT_DEVICE void for_octets(const Block& block, bool aligned, Body&& body) {
+template <bool kWide, class Body>
+CT_DEVICE void for_octets(const Block& block, Body&& body) {
+  const int warp_first = thread_index() / kWarpSize * kCode8Block;
 #pragma unroll 1
-  for (int first = thread_index() / kWarpSize * kCode8Block; first < block.length;
-       first += kThreads * kOctet) {
+  for (int first = warp_first; first < block.length; first += kThreads * kOctet) {
     const int i = first + lane_index() * kOctet;
-    if (aligned && first + kCode8Block <= block.length) {
-      body(Octet<true>{block.begin + i, kOctet});
-    } else {
-      body(Octet<false>{block.begin + i, block.length - i});
-    }
+    body(Octet<kWide>{block.begin + i, block.length - i});
   }
 }
 

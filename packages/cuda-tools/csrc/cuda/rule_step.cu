@@ -5,12 +5,21 @@
 #include "cuda/octets.cuh"
 
 namespace cuda_tools::CT_BACKEND {
-#ifndef OCC
-#define OCC 5
-#endif
 namespace {
 
-struct Batch : TensorBatch<RuleTensor> {
+// Whole, aligned blocks go to one kernel and the rest to another. In one kernel, the rare path
+// would raise the registers of the common one from 64 to 96.
+struct Part {
+  RuleTensor tensor;
+  int64_t begin, length;
+  bool wide;
+
+  bool shares_kernel_with(const Part& other) const {
+    return tensor.rule == other.tensor.rule && tensor.coded() == other.tensor.coded() && wide == other.wide;
+  }
+};
+
+struct Batch : TensorBatch<Part> {
   int64_t* non_finite;
 };
 
@@ -23,13 +32,14 @@ CT_DEVICE void step_octet(const RuleTensor& tensor, Octet<kWide> octet, int64_t*
   for_states<Rule>([&](auto which, auto) { old[which].load(tensor.states[which], octet); });
 
   const Pack<kOctet> raw = stored_gradient.values();
-  Pack<kOctet> weight = stored_weight.values(), gradient;
+  Pack<kOctet> weight = stored_weight.values(), gradient = raw;
+  if (step.penalty != 0.0f) {
+#pragma unroll
+    for (int j = 0; j < kOctet; ++j) gradient.lane[j] = penalized(raw.lane[j], weight.lane[j], step);
+  }
   bool ordinary = true;
 #pragma unroll
-  for (int j = 0; j < kOctet; ++j) {
-    gradient.lane[j] = penalized(raw.lane[j], weight.lane[j], step);
-    ordinary &= fabsf(gradient.lane[j]) <= kLargestGradient;
-  }
+  for (float g : gradient.lane) ordinary &= fabsf(g) <= kLargestGradient;
   if (!ordinary) {
     uint32_t non_finite = 0;
 #pragma unroll
@@ -66,43 +76,51 @@ CT_DEVICE void step_octet(const RuleTensor& tensor, Octet<kWide> octet, int64_t*
   });
 }
 
-template <class Rule, bool kCoded>
-__global__ void __launch_bounds__(kThreads, Rule::kStates < 3 ? OCC : 4)
+template <class Rule, bool kCoded, bool kWide>
+__global__ void __launch_bounds__(kThreads, !kWide ? 3 : Rule::kStates < 3 ? kResidentBlocks : 6)
     rule_step_kernel(const __grid_constant__ Batch batch, Scratch) {
   batch.for_blocks([&](int which, int64_t index) {
-    const RuleTensor& tensor = batch.tensors[which];
-    bool aligned = is_aligned(tensor.target) && is_aligned(tensor.gradient);
-    for_states<Rule>([&](auto state, auto) { aligned &= is_aligned(tensor.states[state].data); });
-    for_octets(Tiling::of(tensor.length, kOctetBlockLength).block(index), aligned,
-               [&](auto octet) { step_octet<Rule, kCoded>(tensor, octet, batch.non_finite); });
+    const Part& part = batch.tensors[which];
+    Block block = Tiling::of(part.length, kOctetBlockLength).block(index);
+    block.begin += part.begin;
+    for_octets<kWide>(block, [&](auto octet) { step_octet<Rule, kCoded>(part.tensor, octet, batch.non_finite); });
   });
 }
 
-// Takes the tensors from `first` on that have its rule and storage.
-void launch_alike(const Launcher& launcher, const RuleArguments& args, int64_t first,
-                  std::vector<bool>& done) {
-  const RuleTensor& model = args.tensors[first];
-  Batch batch;
-  batch.non_finite = args.non_finite;
-  for (int64_t i = first; i < args.count && !batch.full(); ++i) {
+std::vector<Part> split(const RuleArguments& args) {
+  std::vector<Part> parts;
+  for (int64_t i = 0; i < args.count; ++i) {
     const RuleTensor& tensor = args.tensors[i];
-    if (tensor.rule != model.rule || tensor.coded() != model.coded()) continue;
-    batch.add(tensor, divide_up<int64_t>(tensor.length, kOctetBlockLength));
-    done[i] = true;
+    bool aligned = is_aligned(tensor.target) && is_aligned(tensor.gradient);
+    for (const StateView& state : tensor.states) aligned &= is_aligned(state.data);
+    const int64_t cut = aligned ? tensor.length / kCode8Block * kCode8Block : 0;
+    if (cut > 0) parts.push_back({tensor, 0, cut, true});
+    if (cut < tensor.length) parts.push_back({tensor, cut, tensor.length - cut, false});
   }
-  with_rule_and_storage(model, [&](auto rule, auto coded) {
-    launcher.run(rule_step_kernel<decltype(rule), decltype(coded)::value>, batch, batch.blocks(),
-                 0);
-  });
+  return parts;
 }
 
 }  // namespace
 
 void rule_step(const Context& context, const RuleArguments& args) {
   const Launcher launcher(context, "rule_step");
-  std::vector<bool> done(args.count);
-  for (int64_t i = 0; i < args.count; ++i) {
-    if (!done[i]) launch_alike(launcher, args, i, done);
+  std::vector<Part> parts = split(args);
+  Batch batch;
+  batch.non_finite = args.non_finite;
+  for (const Part& first : parts) {
+    if (first.length == 0) continue;  // launched already
+    batch.count = 0;
+    for (Part& part : parts) {
+      if (batch.full() || part.length == 0 || !part.shares_kernel_with(first)) continue;
+      batch.add(part, divide_up<int64_t>(part.length, kOctetBlockLength));
+      part.length = 0;
+    }
+    with_rule_and_storage(first.tensor, [&](auto rule, auto coded) {
+      using Rule = decltype(rule);
+      constexpr bool kCoded = decltype(coded)::value;
+      launcher.run(first.wide ? rule_step_kernel<Rule, kCoded, true> : rule_step_kernel<Rule, kCoded, false>,
+                   batch, batch.blocks(), 0);
+    });
   }
 }
 

@@ -1,6 +1,5 @@
 """Argument checks whose errors give the value and what would be accepted."""
 
-import math
 import numbers
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 MAX_BLOCK_SIZE = 1 << 16
+_TOO_LARGE = 1e18  # products of two options must fit in float32
 
 
 def integer(name: str, value: Any, least: int, most: int) -> int:
@@ -18,13 +18,12 @@ def integer(name: str, value: Any, least: int, most: int) -> int:
     return int(value)
 
 
-def real(name: str, value: Any, least: float = 0, below: float = math.inf) -> float:
+def real(name: str, value: Any, least: float = 0, below: float = _TOO_LARGE) -> float:
     """Return a number or one-element tensor as a float, or raise unless it is in the range."""
     if type(value) is not float and isinstance(value, torch.Tensor) and value.numel() == 1:
         value = value.item()
     if not isinstance(value, float | numbers.Real) or not least <= float(value) < below:
-        limit = "finite" if below == math.inf else f"less than {below}"
-        raise ValueError(f"{name} must be a number, at least {least} and {limit}, not {value!r}")
+        raise ValueError(f"{name} must be a number, at least {least} and below {below}, not {value!r}")
     return float(value)
 
 

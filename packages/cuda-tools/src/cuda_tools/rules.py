@@ -1,7 +1,8 @@
 """Element-wise update rules: w <- w - lr * d, with d from the gradient and a few states.
 
 Each class names a struct in csrc/common/rules.h, computes that struct's coefficients for a step,
-and is itself the reference: `apply` replaces entries of `s` and returns d.
+and is itself the reference: `apply` replaces entries of `s` and returns d. Roots are at least
+2**-50, so eps may be 0.
 """
 
 import abc
@@ -12,7 +13,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from cuda_tools.reference.rounding import exact_sqrt
+from cuda_tools.reference.codec8 import floored_sqrt
 
 
 class Rule(abc.ABC):
@@ -36,7 +37,7 @@ class Rule(abc.ABC):
 
 
 def _ratio(numerator: Tensor, denominator: Tensor) -> Tensor:
-    return torch.where(denominator > 0, numerator / denominator, 0)
+    return numerator * denominator.reciprocal()
 
 
 class Descent(Rule):
@@ -91,7 +92,7 @@ class Adam(Rule):
         s[1] = s[1] * beta2 + g * g * gain2
         if self.amsgrad:
             s[2] = torch.maximum(s[2], s[1])
-        return _ratio(s[0] * correction1, exact_sqrt(s[-1]) * root_correction2 + eps)
+        return _ratio(s[0] * correction1, floored_sqrt(s[-1]) * root_correction2 + eps)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,7 +148,7 @@ class RMSprop(Rule):
             s[1] = s[1] + deviation * gain
             square = deviation * deviation * alpha
         s[0] = s[0] * alpha + square * gain
-        direction = _ratio(g, exact_sqrt(s[0]) + eps)
+        direction = _ratio(g, floored_sqrt(s[0]) + eps)
         if self.momentum > 0:
             direction = s[-1] = s[-1] * momentum + direction
         return direction
@@ -174,7 +175,7 @@ class Adagrad(Rule):
     def apply(self, g: Tensor, s: list[Tensor], c: Sequence[float]) -> Tensor:
         initial, slowdown, eps = c
         s[0] = (s[0] + initial + g * g).clamp(max=2.0**126)
-        return _ratio(g * slowdown, exact_sqrt(s[0]) + eps)
+        return _ratio(g * slowdown, floored_sqrt(s[0]) + eps)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -52,8 +52,8 @@ class ReturningOptimizer(cuda_tools.KernelOptimizer[Settings]):
             checks.plain_tensor("a buffer in return_updates", buffer)
             if buffer.shape != weight.shape or buffer.device != weight.device:
                 raise ValueError(
-                    f"a buffer in return_updates has shape {list(buffer.shape)} on {buffer.device}, "
-                    f"but its parameter has shape {list(weight.shape)} on {weight.device}"
+                    f"a buffer in return_updates has shape {list(buffer.shape)} on "
+                    f"{buffer.device}, and its parameter {list(weight.shape)} on {weight.device}"
                 )
             buffers[parameter] = buffer
         return buffers

@@ -8,7 +8,11 @@ from torch.nn import functional
 from cuda_tools.formats import Coded8
 from cuda_tools.reference.rounding import exact_sqrt, random_bits16
 
-SMALLEST_SCALE = 2.0**-110
+NEGLIGIBLE = 2.0**-100
+
+
+def floored_sqrt(x: torch.Tensor) -> torch.Tensor:
+    return exact_sqrt(x.clamp(min=NEGLIGIBLE))
 
 
 def _blocks(x: torch.Tensor) -> torch.Tensor:
@@ -24,16 +28,16 @@ def encode8(x: torch.Tensor, coded: Coded8, key: int) -> None:
     blocks = _blocks(x)
     blocks = torch.where(blocks.isfinite() & ((blocks >= 0) | coded.signed), blocks, math.nan)
     largest = blocks.abs().amax(1, keepdim=True)
-    usable = largest >= SMALLEST_SCALE
+    usable = largest >= NEGLIGIBLE
     if coded.signed:
         factor = torch.full_like(largest, 127**2) / largest
         codes = exact_sqrt(blocks.abs() * factor).copysign(blocks).round()
     else:
-        scaled = exact_sqrt(blocks) * (torch.full_like(largest, 255**2) / exact_sqrt(largest))
+        scaled = floored_sqrt(blocks) * (torch.full_like(largest, 255**2) / exact_sqrt(largest))
         uniform = random_bits16(key, blocks).view(blocks.shape) / 2**16
-        codes = torch.where(scaled > 0, (exact_sqrt(scaled) + uniform).clamp(1, 255).floor(), 0)
+        codes = torch.where(blocks > 0, (exact_sqrt(scaled) + uniform).clamp(1, 255).floor(), 0)
     _unblock(torch.where(usable, codes, 0), coded.codes)
-    coded.scales.copy_(torch.where(largest < SMALLEST_SCALE, 0, largest).view(-1))
+    coded.scales.copy_(torch.where(largest < NEGLIGIBLE, 0, largest).view(-1))
 
 
 def decode8(coded: Coded8, out: torch.Tensor) -> None:
