@@ -1,7 +1,6 @@
 """Train a small transformer on the bytes of Python's reference manual, with each optimizer."""
 
 import argparse
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -9,12 +8,16 @@ from matplotlib.figure import Figure
 from torch import nn
 from training import Run, held_out_loss, reference_manual, train
 
-from micro_adam import MicroAdam
+from micro_adam import AdamW8bit, GaLoreAdamW8bit, MicroAdam, galore_groups
 
 CONTEXT, WIDTH, BATCH = 64, 128, 16
 OPTIMIZERS = {
-    "AdamW (fused)": partial(torch.optim.AdamW, lr=5e-3, weight_decay=0, fused=True),
-    "MicroAdam": partial(MicroAdam, lr=3e-3),
+    "AdamW (fused)": lambda m: torch.optim.AdamW(m.parameters(), 5e-3, weight_decay=0, fused=True),
+    "MicroAdam": lambda m: MicroAdam(m.parameters(), 3e-3),
+    "AdamW8bit": lambda m: AdamW8bit(m.parameters(), 5e-3, weight_decay=0),
+    "GaLoreAdamW8bit": lambda m: GaLoreAdamW8bit(
+        galore_groups(m, rank=32, update_proj_gap=50, scale=1), 5e-3, weight_decay=0
+    ),
 }
 
 
@@ -55,7 +58,7 @@ def plot(runs: dict[str, Run], parameters: int, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1200)
+    parser.add_argument("--steps", type=int, default=800)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--picture", type=Path, default=Path("out/demo.png"))
     args = parser.parse_args()
@@ -68,7 +71,7 @@ def main() -> None:
     for name, make in OPTIMIZERS.items():
         torch.manual_seed(0)
         model = Transformer().to(args.device)
-        run = train(name, model, make(model.parameters()), tokens, args.steps, (BATCH, CONTEXT + 1))
+        run = train(name, model, make(model), tokens, args.steps, (BATCH, CONTEXT + 1))
         runs[name] = run
         loss = held_out_loss(model, held_out, CONTEXT + 1)
         lines.append(

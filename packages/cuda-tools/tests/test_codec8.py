@@ -34,7 +34,11 @@ def test_signed_codes_follow_the_formula(device):
     scales = x.abs().amax(1, keepdim=True)
     assert_same(coded.scales, scales.flatten())
     q = coded.codes.double()
-    assert (q - x.sign() * 127 * (x.double().abs() / scales).sqrt()).abs().max() <= 0.5001
+    exact = x.sign() * 127 * (x.double().abs() / scales).sqrt()
+    assert (q - exact)[exact.abs() > 32.001].abs().max() <= 0.5001
+    dithered = (q.abs() - exact.abs())[exact.abs() < 32]
+    assert 0.9 < dithered.abs().max() < 1
+    assert dithered.mean().abs() < 0.03
     torch.testing.assert_close(ct.decode8(coded), (scales * q * q.abs() / 127**2).float())
 
 

@@ -124,6 +124,19 @@ def test_elements_without_a_gradient_stay(device, make):
     assert (weight[:, 0] != 1).all()
 
 
+@pytest.mark.parametrize("betas", [(0.9, 0.95), (0.99, 0.999)])
+def test_a_weight_comes_to_rest_when_its_gradient_stops(betas):
+    """Its neighbours keep the block's scale up, so its momentum must decay through small codes."""
+    weight = torch.nn.Parameter(torch.zeros(16, 256))
+    optimizer = ma.Adam8bit([weight], betas=betas)
+    for step in range(2500):
+        weight.grad = torch.randn_like(weight)
+        weight.grad[:, :64] *= step < 100
+        before = weight[:, :64].clone()
+        optimizer.step()
+    assert_same(weight[:, :64], before)
+
+
 def test_the_second_moment_follows_small_changes():
     """Each step moves it by a tenth of a code's spacing, which nearest rounding would discard."""
     weight = torch.nn.Parameter(torch.zeros(64, 256))

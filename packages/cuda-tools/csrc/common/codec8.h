@@ -23,6 +23,10 @@ CT_INLINE F floored_sqrt(F x) {
   return Lanes<F>::sqrt_of_normal(greater(x, splat<F>(kNegligible)));
 }
 
+// Signed codes from 1/2 up to this round stochastically. Rounded to nearest, a small code would
+// survive its decay unchanged, and a momentum that never dies moves its weight without end.
+constexpr float kDitheredBelow = 32;
+
 template <bool kSigned>
 using Code8 = std::conditional_t<kSigned, int8_t, uint8_t>;
 
@@ -63,11 +67,12 @@ struct Encoder8 {
   CT_INLINE Bits<F> encode(F input, Bits<F> noise) const {
     const F scaled = absolute(input) * factor;
     const F root = floored_sqrt(scaled);
+    const F uniform = bit_cast<F>(noise << 7 | 0x3F800000u) - 1.0f;
     if constexpr (kSigned) {
-      // Adding 1.5 * 2^23 rounds to nearest and leaves the integer in the low bits.
-      return bits_of(bit_cast<F>(bits_of(root) | (bits_of(input) & 0x80000000u)) + 0x1.8p23f);
+      const F offset = (root >= 0.5f) & (root < kDitheredBelow) ? uniform : splat<F>(0.5f);
+      const Bits<F> code = Lanes<F>::floor_small(root + offset);
+      return input < 0.0f ? -code : code;
     } else {
-      const F uniform = bit_cast<F>(noise << 7 | 0x3F800000u) - 1.0f;
       const F rounded = lesser(greater(root + uniform, splat<F>(1.0f)), splat<F>(255.0f));
       return Lanes<F>::floor_small(scaled > 0.0f ? rounded : F{});
     }

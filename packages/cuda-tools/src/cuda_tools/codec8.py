@@ -12,9 +12,10 @@ from cuda_tools.reference.rounding import random_key
 def encode8(x: torch.Tensor, *, signed: bool = True, seed: int = 0) -> Coded8:
     """Encode the square root of each element's share of its block's greatest magnitude.
 
-    With `signed=False` it is the fourth root, rounded stochastically by `seed`, and a positive
-    element stays positive. Zero is exact. A block whose magnitudes are all below 2**-100 becomes
-    zeros. One with a NaN, an infinity or, if unsigned, a negative number decodes to NaN throughout.
+    Codes below 32 round stochastically, by `seed`. With `signed=False` it is the fourth root, all
+    codes round so, and a positive element stays positive. Zero is exact, and a block whose
+    magnitudes are all below 2**-100 becomes zeros. One with a NaN, an infinity or, if unsigned, a
+    negative number decodes to NaN throughout.
 
     >>> encode8(torch.tensor([4.0, -1.0, 0.0])).codes
     tensor([127, -64,   0], dtype=torch.int8)

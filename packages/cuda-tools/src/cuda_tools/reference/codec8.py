@@ -9,6 +9,7 @@ from cuda_tools.formats import Coded8
 from cuda_tools.reference.rounding import exact_sqrt, random_bits16
 
 NEGLIGIBLE = 2.0**-100
+DITHERED_BELOW = 32
 
 
 def floored_sqrt(x: torch.Tensor) -> torch.Tensor:
@@ -29,12 +30,14 @@ def encode8(x: torch.Tensor, coded: Coded8, key: int) -> None:
     blocks = torch.where(blocks.isfinite() & ((blocks >= 0) | coded.signed), blocks, math.nan)
     largest = blocks.abs().amax(1, keepdim=True)
     usable = largest >= NEGLIGIBLE
+    uniform = random_bits16(key, blocks).view(blocks.shape) / 2**16
     if coded.signed:
         factor = torch.full_like(largest, 127**2) / largest
-        codes = exact_sqrt(blocks.abs() * factor).copysign(blocks).round()
+        root = exact_sqrt(blocks.abs() * factor)
+        offset = torch.where((root >= 0.5) & (root < DITHERED_BELOW), uniform, 0.5)
+        codes = (root + offset).floor().copysign(blocks)
     else:
         scaled = floored_sqrt(blocks) * (torch.full_like(largest, 255**2) / exact_sqrt(largest))
-        uniform = random_bits16(key, blocks).view(blocks.shape) / 2**16
         codes = torch.where(blocks > 0, (exact_sqrt(scaled) + uniform).clamp(1, 255).floor(), 0)
     _unblock(torch.where(usable, codes, 0), coded.codes)
     coded.scales.copy_(torch.where(largest < NEGLIGIBLE, 0, largest).view(-1))
