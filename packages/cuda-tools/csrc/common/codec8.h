@@ -51,33 +51,34 @@ struct Decoder8 {
 };
 
 template <bool kSigned>
-struct Encoder8 {
+struct Scale8 {
   float scale, factor;
 
   // `most` is the greatest `magnitude` in the block.
-  CT_INLINE explicit Encoder8(int32_t most) {
+  CT_INLINE explicit Scale8(int32_t most) {
     const float largest = bit_cast<float>(most);
     scale = largest < kNegligible ? 0.0f : largest;
     const float divisor = kSigned ? scale : floored_sqrt(scale);
     factor = scale > 0.0f ? (kSigned ? 16129.0f : 65025.0f) / divisor : 0.0f;
   }
-
-  // The code is the result's low byte. `noise` is uniform below 2^16.
-  template <class F>
-  CT_INLINE Bits<F> encode(F input, Bits<F> noise) const {
-    const F scaled = absolute(input) * factor;
-    const F root = floored_sqrt(scaled);
-    const F uniform = bit_cast<F>(noise << 7 | 0x3F800000u) - 1.0f;
-    if constexpr (kSigned) {
-      const F offset = (root >= 0.5f) & (root < kDitheredBelow) ? uniform : splat<F>(0.5f);
-      const Bits<F> code = Lanes<F>::floor_small(root + offset);
-      return input < 0.0f ? -code : code;
-    } else {
-      const F rounded = lesser(greater(root + uniform, splat<F>(1.0f)), splat<F>(255.0f));
-      return Lanes<F>::floor_small(scaled > 0.0f ? rounded : F{});
-    }
-  }
 };
+
+// The code is the result's low byte. `factor` is from `Scale8`.
+template <bool kSigned, class F>
+CT_INLINE Bits<F> code_of(F input, float factor, F uniform) {
+  const F scaled = absolute(input) * factor;
+  const F root = floored_sqrt(scaled);
+  if constexpr (kSigned) {
+    // One comparison for both ends, which need not wait for the root.
+    const uint32_t span = bits_of(kDitheredBelow * kDitheredBelow) - bits_of(0.25f);
+    const F offset = bits_of(scaled) - bits_of(0.25f) < span ? uniform : splat<F>(0.5f);
+    const Bits<F> code = Lanes<F>::floor_small(root + offset);
+    return input < 0.0f ? -code : code;
+  } else {
+    const F rounded = lesser(greater(root + uniform, splat<F>(1.0f)), splat<F>(255.0f));
+    return Lanes<F>::floor_small(scaled > 0.0f ? rounded : F{});
+  }
+}
 
 // A tensor's codes and scales, or with null scales, its float32 values.
 struct StateView {

@@ -25,4 +25,10 @@ CT_INLINE U random_bits16(uint32_t key, U position) {
   return (x ^ x >> 15) * 0x2C1B3C6Du >> 16;
 }
 
+// The same bits as a fraction in [0, 1).
+template <class F>
+CT_INLINE F random_fraction(uint32_t key, Bits<F> position) {
+  return bit_cast<F>(random_bits16(key, position) | 0x43000000u) - 0x1p7f;
+}
+
 }  // namespace cuda_tools

@@ -40,14 +40,14 @@ struct Descent {
 template <bool kAmsGrad>
 struct Adam {
   static constexpr int kStates = 2 + kAmsGrad, kNonNegative = 0b110;
-  float beta1, gain1, beta2, gain2, correction1, root_correction2, eps;
+  float beta1, gain1, beta2, gain2, correction, eps;
 
   template <class F>
   CT_INLINE F apply(F g, StateValue<F>* s) const {
     const F first = s[0].set(s[0].value * beta1 + g * gain1);
     F root = s[1].set_non_negative(s[1].value * beta2 + g * g * gain2);
     if constexpr (kAmsGrad) root = s[2].set_non_negative(greater(s[2].value, s[1].value));
-    return ratio(first * correction1, root * root_correction2 + eps);
+    return ratio(first * correction, root + eps);
   }
 };
 

@@ -27,7 +27,13 @@ void encode8(const Context& context, const Codec8Arguments& args) {
           most = greater(most, magnitude(x));
           return encoder_input<kSigned>(x);
         });
-        CodedBlock8<kSigned>(args.coded, block.begin).write(tile, block.length, most, args.key);
+        const CodedBlock8<kSigned> coded(args.coded, block.begin);
+        const float factor = coded.start_encoding(most);
+        for_vectors(0, block.length, [&](int i, auto count) {
+          coded.write(
+              i, count,
+              code_of<kSigned>(load(tile + i), factor, fractions_at(args.key, block.begin + i)));
+        });
       });
 }
 

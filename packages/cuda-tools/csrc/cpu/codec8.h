@@ -5,13 +5,16 @@
 
 namespace cuda_tools::CT_BACKEND {
 
+CT_INLINE Floats fractions_at(uint32_t key, int64_t position) {
+  return random_fraction<Floats>(key, lane_numbers() + static_cast<uint32_t>(position));
+}
+
 template <bool kSigned>
 class CodedBlock8 {
  public:
   CT_INLINE CodedBlock8(const StateView& view, int64_t begin)
       : codes_(static_cast<Code8<kSigned>*>(view.data) + begin),
-        scale_(view.scales + begin / kCode8Block),
-        begin_(static_cast<uint32_t>(begin)) {}
+        scale_(view.scales + begin / kCode8Block) {}
 
   CT_INLINE Decoder8<kSigned> decoder() const { return Decoder8<kSigned>(*scale_); }
 
@@ -23,24 +26,25 @@ class CodedBlock8 {
     return decoder.decode(__builtin_convertvector(codes, Floats));
   }
 
-  // `inputs` are from `encoder_input`, and `most` holds the magnitudes' maxima by lane.
-  CT_INLINE void write(const float* inputs, int length, Ints most, uint32_t key) const {
-    const Encoder8<kSigned> encoder(reduce(most, kGreater));
+  // Stores the scale, and returns the factor for `code_of`.
+  // `most` holds the maxima of the magnitudes, by lane.
+  CT_INLINE float start_encoding(Ints most) const {
+    const Scale8<kSigned> encoder(reduce(most, kGreater));
     *scale_ = encoder.scale;
-    Code8<kSigned>* const codes = codes_;
-    const Words start = lane_numbers() + begin_;
-    for_vectors(0, length, [&](int i, auto count) {
-      Code8<kSigned> padded[kLanes];
-      const Words code = encoder.encode(load(inputs + i), random_bits16(key, start + i));
-      store_low_bytes(count == kLanes ? codes + i : padded, code);
-      if constexpr (!std::is_same_v<decltype(count), Whole>) memcpy(codes + i, padded, count);
-    });
+    return encoder.factor;
+  }
+
+  template <class Count>
+  CT_INLINE void write(int i, Count count, Words codes) const {
+    if constexpr (std::is_same_v<Count, Whole>) return store_low_bytes(codes_ + i, codes);
+    Code8<kSigned> padded[kLanes];
+    store_low_bytes(padded, codes);
+    memcpy(codes_ + i, padded, count);
   }
 
  private:
   Code8<kSigned>* codes_;
   float* scale_;
-  uint32_t begin_;
 };
 
 }  // namespace cuda_tools::CT_BACKEND

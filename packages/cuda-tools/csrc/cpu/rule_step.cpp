@@ -6,13 +6,9 @@
 #include "cpu/prefetch.h"
 
 namespace cuda_tools::CT_BACKEND {
-#ifndef AHEAD
-#define AHEAD 1024
-#define BLOCKLEN 4
-#endif
 namespace {
 
-constexpr int kBlockLength = BLOCKLEN * kCode8Block;
+constexpr int kBlockLength = 8 * kCode8Block;
 
 struct Tiles {
   alignas(64) float gradient[kBlockLength], weight[kBlockLength], staging[kBlockLength];
@@ -27,68 +23,157 @@ struct Operands {
 
 alignas(64) constexpr float kZeros[kBlockLength] = {};
 
+struct Outcome {
+  Floats weight;
+  StateValue<Floats> states[kMaxStates];
+};
+
+// One block's stages. Each is a loop of its own: in a single loop, the chain from a code to the
+// next is too long for the processor to overlap, and the step takes a quarter longer.
 template <class Rule, bool kCoded>
-[[gnu::noinline]] CT_FLATTEN int64_t apply_rule(const RuleTensor& tensor, const Block block,
-                                                const Operands operands, Tiles& tiles) {
-  const Rule rule = tensor.read_rule<Rule>();
-  const WeightRule step = tensor.step;
-  StateView views[kMaxStates];
-  for_states<Rule>([&](auto which, auto) { views[which] = tensor.states[which]; });
-  const Block ahead{0, block.begin + AHEAD, kBlockLength};
-  const int ticks = kBlockLength / kLanes;
-  Prefetcher prefetch{Stream(tensor.target, ahead, ticks), Stream(tensor.gradient, ahead, ticks)};
-  Words non_finite{};
-  Ints most[kBlockLength / kCode8Block][kMaxStates];
-
-  for (int first = 0; first < block.length; first += kCode8Block) {
-    const int64_t begin = block.begin + first;
-    Ints largest[kMaxStates] = {};
-    float units[kMaxStates];
-    for_states<Rule>([&](auto which, auto) {
-      if constexpr (kCoded) {
-        units[which] = views[which].scales[begin / kCode8Block];
-        prefetch_range(static_cast<char*>(views[which].data) + begin + AHEAD, kCode8Block);
-      }
-    });
-    for_vectors(0, lesser(block.length - first, kCode8Block), [&](int i, auto count) {
-      const Floats raw = load(operands.gradient + first + i, count);
-      const Floats weight = load(operands.weight + first + i, count);
-      Floats gradient = penalized(raw, weight, step);
-      if (__builtin_expect(greater_mask(magnitude(gradient), Ints{} + kLargestGradientBits), 0)) {
-        gradient = repaired(raw, weight, step, non_finite);
-      }
-      StateValue<Floats> states[kMaxStates];
-      for_states<Rule>([&](auto which, auto is_signed) {
-        if constexpr (kCoded) {
-          const CodedBlock8<is_signed> coded(views[which], begin);
-          states[which].value = coded.read(Decoder8<is_signed>(units[which]), i, count);
-        } else {
-          states[which].value = load(static_cast<float*>(views[which].data) + begin + i, count);
-        }
-      });
-      store(operands.result + first + i, moved(weight, rule.apply(gradient, states), step), count);
-      for_states<Rule>([&](auto which, auto) {
-        if constexpr (kCoded) {
-          const Floats value = first_lanes(states[which].value, count, Floats{});
-          largest[which] = greater(largest[which], magnitude(value));
-          store(tiles.states[which] + first + i, states[which].encoded);
-        } else {
-          store(static_cast<float*>(views[which].data) + begin + i, states[which].value, count);
-        }
-      });
-      prefetch.tick();
-    });
-    for_states<Rule>([&](auto which, auto) { most[first / kCode8Block][which] = largest[which]; });
+class BlockStep {
+ public:
+  CT_INLINE BlockStep(const RuleTensor& tensor, const Block& block, Tiles& tiles)
+      : rule_(tensor.read_rule<Rule>()),
+        step_(tensor.step),
+        block_(block),
+        tiles_(tiles),
+        prefetch_{Stream(tensor.target, next(), kTicks), Stream(tensor.gradient, next(), kTicks)} {
+    for_states<Rule>([&](auto which, auto) { views_[which] = tensor.states[which]; });
   }
 
-  // Encoding comes after all maxima, so that it does not wait for their reductions.
-  for (int first = 0; kCoded && first < block.length; first += kCode8Block) {
+  CT_INLINE void run(const Operands& operands) {
+    for_pieces([&](int first, int length) {
+      if constexpr (kCoded) decode(first, length);
+      advance(first, length, operands);
+    });
+    // After all maxima, so that encoding does not wait for their reductions.
+    if constexpr (kCoded) {
+      for_pieces([&](int first, int) { start_encoding(first); });
+      for_pieces([&](int first, int length) { encode(first, length); });
+    }
+  }
+
+ private:
+  static constexpr int kTicks = (kCoded ? 2 : 1) * kBlockLength / kLanes;
+  static constexpr int kPieces = kBlockLength / kCode8Block;
+
+  CT_INLINE Block next() const { return {0, block_.begin + kBlockLength, kBlockLength}; }
+
+  // A piece is one block of the 8-bit code.
+  template <class Body>
+  CT_INLINE void for_pieces(Body&& body) const {
+    for (int first = 0; first < block_.length; first += kCode8Block) {
+      body(first, lesser(block_.length - first, kCode8Block));
+    }
+  }
+
+  template <bool kSigned>
+  CT_INLINE CodedBlock8<kSigned> coded(int which, int first) const {
+    return {views_[which], block_.begin + first};
+  }
+
+  CT_INLINE float* values(int which) const {
+    return kCoded ? tiles_.states[which] : static_cast<float*>(views_[which].data) + block_.begin;
+  }
+
+  CT_INLINE void decode(int first, int length) const {
     for_states<Rule>([&](auto which, auto is_signed) {
-      CodedBlock8<is_signed>(views[which], block.begin + first)
-          .write(tiles.states[which] + first, lesser(block.length - first, kCode8Block),
-                 most[first / kCode8Block][which], step.key);
+      const auto codes = coded<is_signed>(which, first);
+      const auto decoder = codes.decoder();
+      float* const tile = values(which) + first;
+      prefetch_range(static_cast<char*>(views_[which].data) + next().begin + first, kCode8Block);
+      for_vectors(0, length,
+                  [&](int i, auto count) { store(tile + i, codes.read(decoder, i, count)); });
     });
   }
+
+  // Coded states are left in their tiles as the encoder's inputs.
+  CT_INLINE void advance(int first, int length, const Operands& operands) {
+    Ints most[kMaxStates] = {};
+    const auto compute = [&](int i, auto count) {
+      Outcome outcome;
+      for_states<Rule>([&](auto which, auto) {
+        outcome.states[which].value = load(values(which) + first + i, count);
+      });
+      const Floats direction =
+          rule_.apply(load(operands.gradient + first + i, count), outcome.states);
+      outcome.weight = moved(load(operands.weight + first + i, count), direction, step_);
+      return outcome;
+    };
+    for_interleaved(length, compute, [&](int i, auto count, const Outcome& outcome) {
+      store(operands.result + first + i, outcome.weight, count);
+      for_states<Rule>([&](auto which, auto) {
+        const StateValue<Floats>& state = outcome.states[which];
+        store(values(which) + first + i, kCoded ? state.encoded : state.value, count);
+        most[which] = greater(most[which], magnitude(first_lanes(state.value, count, Floats{})));
+      });
+      prefetch_.tick();
+    });
+    for_states<Rule>([&](auto which, auto) { most_[first / kCode8Block][which] = most[which]; });
+  }
+
+  CT_INLINE void start_encoding(int first) {
+    const int piece = first / kCode8Block;
+    for_states<Rule>([&](auto which, auto is_signed) {
+      factors_[piece][which] = coded<is_signed>(which, first).start_encoding(most_[piece][which]);
+    });
+  }
+
+  CT_INLINE void encode(int first, int length) {
+    struct Codes {
+      Words of[kMaxStates];
+    };
+    const auto compute = [&](int i, auto) {
+      const Floats uniform = fractions_at(step_.key, block_.begin + first + i);
+      Codes codes;
+      for_states<Rule>([&](auto which, auto is_signed) {
+        codes.of[which] = code_of<is_signed>(load(values(which) + first + i),
+                                             factors_[first / kCode8Block][which], uniform);
+      });
+      return codes;
+    };
+    for_interleaved(length, compute, [&](int i, auto count, const Codes& codes) {
+      for_states<Rule>([&](auto which, auto is_signed) {
+        coded<is_signed>(which, first).write(i, count, codes.of[which]);
+      });
+      prefetch_.tick();
+    });
+  }
+
+  const Rule rule_;
+  const WeightRule step_;
+  const Block block_;
+  Tiles& tiles_;
+  Prefetcher prefetch_;
+  StateView views_[kMaxStates];
+  Ints most_[kPieces][kMaxStates];
+  float factors_[kPieces][kMaxStates];
+};
+
+template <class Rule, bool kCoded>
+[[gnu::noinline]] CT_FLATTEN void apply_rule(const RuleTensor& tensor, const Block block,
+                                             const Operands operands, Tiles& tiles) {
+  BlockStep<Rule, kCoded>(tensor, block, tiles).run(operands);
+}
+
+// Leaves an ordinary gradient where it is. Else it goes to `tile`, penalized and repaired. Returns
+// how many elements were not finite.
+CT_FLATTEN int64_t prepare_gradient(Operands& operands, int length, const WeightRule step,
+                                    float* tile) {
+  const float *const gradient = operands.gradient, *const weight = operands.weight;
+  if (step.penalty == 0.0f) {
+    Ints most{};
+    for_interleaved(
+        length, [&](int i, auto count) { return magnitude(load(gradient + i, count)); },
+        [&](int, auto, Ints x) { most = greater(most, x); });
+    if (!greater_mask(most, Ints{} + kLargestGradientBits)) return 0;
+  }
+  Words non_finite{};
+  for_vectors(0, length, [&](int i, auto count) {
+    store(tile + i, repaired(load(gradient + i, count), load(weight + i, count), step, non_finite));
+  });
+  operands.gradient = tile;
   return reduce(non_finite, kAdd);
 }
 
@@ -108,13 +193,13 @@ int64_t step_block(const RuleTensor& tensor, int64_t index, char* scratch) {
   Tiles& tiles = *reinterpret_cast<Tiles*>(scratch);
   const Block block = Tiling::of(tensor.length, kBlockLength).block(index);
   float* const direct = in_place(tensor.target, block);
-  const Operands operands{
+  Operands operands{
       as_float32(tensor.gradient, block, tiles.gradient, tiles),
       tensor.step.overwrite ? kZeros : as_float32(tensor.target, block, tiles.weight, tiles),
       direct ? direct : tiles.weight};
-  int64_t non_finite = 0;
+  const int64_t non_finite = prepare_gradient(operands, block.length, tensor.step, tiles.gradient);
   with_rule_and_storage(tensor, [&](auto rule, auto coded) {
-    non_finite = apply_rule<decltype(rule), coded>(tensor, block, operands, tiles);
+    apply_rule<decltype(rule), coded>(tensor, block, operands, tiles);
   });
   if (!direct) {
     write_tile(tensor.target, block, tiles.weight, tiles.staging,

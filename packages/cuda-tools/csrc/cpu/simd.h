@@ -241,6 +241,28 @@ CT_INLINE void store_bytes(void* target, V x, int bytes) {
 
 }  // namespace cuda_tools::CT_BACKEND
 
+#if defined(__SSE2__)
+// Exactly the generic versions, which GCC turns into a comparison and a blend if one is a constant.
+namespace cuda_tools {
+#if defined(__AVX512F__)
+#define CT_X86(name) _mm512_##name
+#elif defined(__AVX2__)
+#define CT_X86(name) _mm256_##name
+#else
+#define CT_X86(name) _mm_##name
+#endif
+template <>
+CT_INLINE CT_BACKEND::Floats lesser(CT_BACKEND::Floats a, CT_BACKEND::Floats b) {
+  return CT_X86(min_ps)(a, b);
+}
+template <>
+CT_INLINE CT_BACKEND::Floats greater(CT_BACKEND::Floats a, CT_BACKEND::Floats b) {
+  return CT_X86(max_ps)(a, b);
+}
+#undef CT_X86
+}  // namespace cuda_tools
+#endif
+
 template <>
 struct cuda_tools::Lanes<cuda_tools::CT_BACKEND::Floats> {
   using Floats = CT_BACKEND::Floats;

@@ -15,7 +15,8 @@ struct Part {
   bool wide;
 
   bool shares_kernel_with(const Part& other) const {
-    return tensor.rule == other.tensor.rule && tensor.coded() == other.tensor.coded() && wide == other.wide;
+    return tensor.rule == other.tensor.rule && tensor.coded() == other.tensor.coded() &&
+           wide == other.wide;
   }
 };
 
@@ -35,7 +36,8 @@ CT_DEVICE void step_octet(const RuleTensor& tensor, Octet<kWide> octet, int64_t*
   Pack<kOctet> weight = stored_weight.values(), gradient = raw;
   if (step.penalty != 0.0f) {
 #pragma unroll
-    for (int j = 0; j < kOctet; ++j) gradient.lane[j] = penalized(raw.lane[j], weight.lane[j], step);
+    for (int j = 0; j < kOctet; ++j)
+      gradient.lane[j] = penalized(raw.lane[j], weight.lane[j], step);
   }
   bool ordinary = true;
 #pragma unroll
@@ -77,13 +79,16 @@ CT_DEVICE void step_octet(const RuleTensor& tensor, Octet<kWide> octet, int64_t*
 }
 
 template <class Rule, bool kCoded, bool kWide>
-__global__ void __launch_bounds__(kThreads, !kWide ? 3 : Rule::kStates < 3 ? kResidentBlocks : 6)
+__global__ void __launch_bounds__(kThreads, !kWide              ? 3
+                                            : Rule::kStates < 3 ? kResidentBlocks
+                                                                : 6)
     rule_step_kernel(const __grid_constant__ Batch batch, Scratch) {
   batch.for_blocks([&](int which, int64_t index) {
     const Part& part = batch.tensors[which];
     Block block = Tiling::of(part.length, kOctetBlockLength).block(index);
     block.begin += part.begin;
-    for_octets<kWide>(block, [&](auto octet) { step_octet<Rule, kCoded>(part.tensor, octet, batch.non_finite); });
+    for_octets<kWide>(
+        block, [&](auto octet) { step_octet<Rule, kCoded>(part.tensor, octet, batch.non_finite); });
   });
 }
 
@@ -118,8 +123,9 @@ void rule_step(const Context& context, const RuleArguments& args) {
     with_rule_and_storage(first.tensor, [&](auto rule, auto coded) {
       using Rule = decltype(rule);
       constexpr bool kCoded = decltype(coded)::value;
-      launcher.run(first.wide ? rule_step_kernel<Rule, kCoded, true> : rule_step_kernel<Rule, kCoded, false>,
-                   batch, batch.blocks(), 0);
+      launcher.run(
+          first.wide ? rule_step_kernel<Rule, kCoded, true> : rule_step_kernel<Rule, kCoded, false>,
+          batch, batch.blocks(), 0);
     });
   }
 }

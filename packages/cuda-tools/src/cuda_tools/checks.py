@@ -23,7 +23,9 @@ def real(name: str, value: Any, least: float = 0, below: float = _TOO_LARGE) -> 
     if type(value) is not float and isinstance(value, torch.Tensor) and value.numel() == 1:
         value = value.item()
     if not isinstance(value, float | numbers.Real) or not least <= float(value) < below:
-        raise ValueError(f"{name} must be a number, at least {least} and below {below}, not {value!r}")
+        raise ValueError(
+            f"{name} must be a number, at least {least} and below {below}, not {value!r}"
+        )
     return float(value)
 
 

@@ -83,16 +83,16 @@ class Adam(Rule):
         beta1, beta2 = self.betas
         first = 1 / (1 - beta1**step) if self.correct_bias else 1
         second = 1 / math.sqrt(1 - beta2**step) if self.correct_bias else 1
-        corrections = (first / second, 1) if self.eps_first else (first, second)
-        return beta1, 1 - beta1, beta2, 1 - beta2, *corrections, self.eps
+        eps = self.eps if self.eps_first else self.eps / second
+        return beta1, 1 - beta1, beta2, 1 - beta2, first / second, eps
 
     def apply(self, g: Tensor, s: list[Tensor], c: Sequence[float]) -> Tensor:
-        beta1, gain1, beta2, gain2, correction1, root_correction2, eps = c
+        beta1, gain1, beta2, gain2, correction, eps = c
         s[0] = s[0] * beta1 + g * gain1
         s[1] = s[1] * beta2 + g * g * gain2
         if self.amsgrad:
             s[2] = torch.maximum(s[2], s[1])
-        return _ratio(s[0] * correction1, floored_sqrt(s[-1]) * root_correction2 + eps)
+        return _ratio(s[0] * correction, floored_sqrt(s[-1]) + eps)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -33,9 +33,9 @@ def encode8(x: torch.Tensor, coded: Coded8, key: int) -> None:
     uniform = random_bits16(key, blocks).view(blocks.shape) / 2**16
     if coded.signed:
         factor = torch.full_like(largest, 127**2) / largest
-        root = exact_sqrt(blocks.abs() * factor)
-        offset = torch.where((root >= 0.5) & (root < DITHERED_BELOW), uniform, 0.5)
-        codes = (root + offset).floor().copysign(blocks)
+        square = blocks.abs() * factor
+        offset = torch.where((square >= 0.5**2) & (square < DITHERED_BELOW**2), uniform, 0.5)
+        codes = (exact_sqrt(square) + offset).floor().copysign(blocks)
     else:
         scaled = floored_sqrt(blocks) * (torch.full_like(largest, 255**2) / exact_sqrt(largest))
         codes = torch.where(blocks > 0, (exact_sqrt(scaled) + uniform).clamp(1, 255).floor(), 0)
