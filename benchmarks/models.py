@@ -44,6 +44,14 @@ SHAPES: dict[str, Shapes] = {
 }
 
 
+def _bytes_in(value: object) -> int:
+    """Add up the tensors in a state. Peers keep some inside objects and tensor subclasses."""
+    if type(value) is torch.Tensor:
+        return value.nbytes
+    inside = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    return sum(map(_bytes_in, inside.values()))
+
+
 class Model:
     """Parameters that all contenders share. Gradients are random windows of one random pool."""
 
@@ -73,9 +81,4 @@ class Model:
         self, name: str, make: Callable[..., torch.optim.Optimizer], traffic: float | None = None
     ) -> Contender:
         optimizer = make(self.parameters)
-
-        def state_bytes() -> int:
-            values = (value for state in optimizer.state.values() for value in state.values())
-            return sum(value.nbytes for value in values if isinstance(value, torch.Tensor))
-
-        return Contender(name, optimizer.step, traffic, state_bytes)
+        return Contender(name, optimizer.step, traffic, lambda: _bytes_in(optimizer.state))
