@@ -42,7 +42,7 @@ file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
 file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
 file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu)
 
-nanobind_add_module(_core NOMINSIZE NOSTRIP BACKEND_MODULE nanobind_backend ${binding_sources})
+nanobind_add_module(_core NOMINSIZE BACKEND_MODULE nanobind_backend ${binding_sources})
 target_compile_definitions(_core PRIVATE
   CT_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
 install(TARGETS _core LIBRARY DESTINATION cuda_tools)

@@ -78,9 +78,7 @@ class BlockStep {
       __syncthreads();
       if (selector.survey() <= kLargestCodedBits) break;
     }
-#ifndef NOPF
     if (!surveying) prefetch(tensor_.weight, block_);
-#endif
     selector.select([&](int rank, int position) { move_to_window(rank, position); });
     __syncthreads();
     coded_.encode<kErrorTiles, kUsual>(error_, levels_, tensor_.rule.shrink);
@@ -235,13 +233,7 @@ class BlockStep {
                     weights[j], update, kErrorTiles ? &error : nullptr,
                     static_cast<uint32_t>(block_.begin) + i + j, rule);
               }
-#ifdef SKIP
-              bool changed = kErrorTiles || kWidth == 1 || sizeof(W) == 2;
-#pragma unroll
-              for (int j = 0; j < kWidth; ++j) changed |= pack.lane[j] != weights[j];
-              if (changed)
-#endif
-                Weights::store(tensor_.weight, block_.begin + i, pack);
+              Weights::store(tensor_.weight, block_.begin + i, pack);
             });
       });
     });
