@@ -81,5 +81,5 @@ def test_what_cannot_work_is_refused():
     with pytest.raises(TypeError, match="not AdamW"):
         step_in_backward(torch.optim.AdamW(make_model().parameters()))
     with step_in_backward(optimizer), pytest.raises(ValueError, match="already"):
-        step_in_backward(optimizer)
+        step_in_backward(AdamW8bit(optimizer.param_groups[0]["params"]))
     step_in_backward(optimizer)

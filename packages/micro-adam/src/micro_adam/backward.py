@@ -2,16 +2,17 @@
 
 import contextlib
 import functools
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.weak import WeakIdKeyDictionary
 
 from cuda_tools import KernelOptimizer, sharding
 
-_hooked: "weakref.WeakSet[KernelOptimizer[Any]]" = weakref.WeakSet()
+# By parameter, as a forgotten optimizer's hooks would take the gradients from a new one's.
+_hooked = WeakIdKeyDictionary()
 
 
 class BackwardStepping:
@@ -27,6 +28,9 @@ class BackwardStepping:
             for index, parameter in enumerate(group["params"])
             if parameter.requires_grad
         }
+        if any(parameter in _hooked for parameter in self._places):
+            raise ValueError("a parameter already steps in backward; remove those hooks first")
+        _hooked.update(dict.fromkeys(self._places, True))
         self._handles = [p.register_post_accumulate_grad_hook(self._arrived) for p in self._places]
 
     @functools.cached_property
@@ -69,8 +73,8 @@ class BackwardStepping:
 
     def remove(self) -> None:
         """Go back to ordinary steps."""
-        if self._handles:
-            _hooked.discard(self._optimizer)
+        for parameter in self._places if self._handles else ():
+            del _hooked[parameter]
         while self._handles:
             self._handles.pop().remove()
 
@@ -100,8 +104,4 @@ def step_in_backward(
             "clipping by the global norm needs all gradients before any is applied, so "
             f"max_grad_norm={max_grad_norm} cannot work inside backward; take ordinary steps"
         )
-    if optimizer in _hooked:
-        raise ValueError("this optimizer already steps in backward; remove those hooks first")
-    stepping = BackwardStepping(optimizer)
-    _hooked.add(optimizer)
-    return stepping
+    return BackwardStepping(optimizer)
