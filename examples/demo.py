@@ -12,9 +12,9 @@ from micro_adam import AdamW8bit, GaLoreAdamW8bit, MicroAdam, galore_groups
 
 CONTEXT, WIDTH, BATCH = 64, 128, 16
 OPTIMIZERS = {
-    "AdamW (fused)": lambda m: torch.optim.AdamW(m.parameters(), 5e-3, weight_decay=0, fused=True),
-    "MicroAdam": lambda m: MicroAdam(m.parameters(), 3e-3),
-    "AdamW8bit": lambda m: AdamW8bit(m.parameters(), 5e-3, weight_decay=0),
+    "AdamW (fused)": lambda m: torch.optim.AdamW(m.parameters(), 2e-3, weight_decay=0, fused=True),
+    "MicroAdam": lambda m: MicroAdam(m.parameters(), 2e-3),
+    "AdamW8bit": lambda m: AdamW8bit(m.parameters(), 2e-3, weight_decay=0),
     "GaLoreAdamW8bit": lambda m: GaLoreAdamW8bit(
         galore_groups(m, rank=32, update_proj_gap=50, scale=1), 5e-3, weight_decay=0
     ),
