@@ -1,6 +1,7 @@
 """What each rank runs in the distributed contract tests."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -61,22 +62,21 @@ def fsdp_steps(name):
     if name.startswith("GaLore"):  # it works on whole matrices, and has cases of its own
         return
     model, optimizer = sharded(name, torch.float32)
-    start, plain = shards(model), [torch.nn.Parameter(shard) for shard in shards(model)]
+    plain = [torch.nn.Parameter(shard) for shard in shards(model)]
     assert (plain[-1].numel() == 0) == (dist.get_rank() == 1)
     twin = OPTIMIZERS[name](plain)
     for batch in own_batches(0, 8):
         optimizer.zero_grad()
         loss_of(model, batch).backward()
-        with torch.profiler.profile() as profile:
+        # Each shard has random bits of its own, and a plain tensor has the first shard's.
+        as_first = mock.patch.object(cuda_tools.sharding, "shard_index", return_value=0)
+        with as_first, torch.profiler.profile() as profile:
             optimizer.step()
         assert not [event.name for event in profile.events() if "c10d" in event.name]
         for copied, weight in zip(plain, model.parameters(), strict=True):
             copied.grad = weight.grad.to_local()
         twin.step()
-    # Shards after the first get other random bits, which only 8-bit state uses here.
-    tolerance = 0.02 if dist.get_rank() and "codes" in twin.memory_usage() else 0
-    for shard, expected, first in zip(shards(model), plain, start, strict=True):
-        assert (shard - expected).norm() <= tolerance * (expected - first).norm()
+    assert_same(shards(model), plain)
     assert optimizer.memory_usage() == twin.memory_usage()
 
     # Tensor parallelism leaves replicated weights with partial gradients.
