@@ -16,6 +16,8 @@ def _rank_main(rank, world_size, store, function, args):
     function(*args)
     dist.barrier()
     dist.destroy_process_group()
+    # Wrappers keep gloo's threads alive, and one that wakes during shutdown aborts the rank.
+    os._exit(0)
 
 
 def run_ranks(world_size, folder, function, *args):
