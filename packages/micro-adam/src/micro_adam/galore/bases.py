@@ -60,7 +60,8 @@ def find_bases(
     gradient: torch.Tensor, rows: Rows, rank: int, sides: tuple[str, ...], *, exact: bool, seed: int
 ) -> Bases | None:
     """Return the bases for `sides`, or None if the gradient is zero or not finite on any rank."""
-    matrix = gradient.flatten(1).float()
+    # In one memory order, as the solvers' round-off depends on it.
+    matrix = gradient.flatten(1).float().contiguous()
     extremes = torch.stack(matrix.aminmax()) if matrix.numel() else matrix.new_zeros(2)
     if not 0 < rows.summed(extremes.abs().sum()).item() < _LARGEST_USABLE:
         return None

@@ -46,7 +46,7 @@ class Projection:
 
 def _slabs(matrix: torch.Tensor) -> Iterator[slice]:
     """Cut the rows into slabs that fit in a cache, and are still tall enough for a fast product."""
-    elements = 1 << (20 if matrix.is_cpu else 24)
+    elements = 1 << (20 if matrix.is_cpu else 23)
     height = max(elements // max(math.prod(matrix.shape[1:]), 1), 128)
     count = max(-(-len(matrix) // height), 1)
     return (slice(len(matrix) * i // count, len(matrix) * (i + 1) // count) for i in range(count))
@@ -105,10 +105,6 @@ def project_back(
         tall, wide = bases["left"][rows.local], update
     else:
         tall, wide = matmul(bases["left"][rows.local], update), bases["right"].T
-    if target.is_cuda and target.dtype == torch.float32 and target.is_contiguous():
-        beta = 0 if settings.overwrite else settings.decay
-        target.flatten(1).addmm_(tall, wide, beta=beta, alpha=-settings.lr)
-        return
     for slab in _slabs(target):
         direction = matmul(tall[slab], wide).view(target[slab].shape)
         # Positions restart in each slab, so each gets other random bits.
