@@ -68,6 +68,13 @@ def random_gradients(parameters, seed=0):
         parameter.grad = torch.randn(parameter.shape, generator=generator).to(parameter)
 
 
+def step_all(optimizers, steps):
+    for step in steps:
+        for optimizer in optimizers:
+            random_gradients(optimizer.param_groups[0]["params"], step)
+            optimizer.step()
+
+
 def snapshot(optimizer):
     """Copy everything that a step may change."""
     weights = [p.detach().clone() for group in optimizer.param_groups for p in group["params"]]

@@ -8,7 +8,7 @@ import torch
 import cuda_tools
 import micro_adam as ma
 from support.data import assert_same
-from support.optimizers import OPTIMIZERS, make_model, random_gradients, train
+from support.optimizers import OPTIMIZERS, make_model, random_gradients, step_all, train
 
 TWINS = [
     ("AdamW", {}),
@@ -32,13 +32,6 @@ def pair(name, options, device, **own):
     weights = [torch.nn.Parameter(torch.linspace(-1, 1, 5001, device=device)) for _ in range(2)]
     ours = getattr(ma, f"{name}8bit")(weights[:1], lr=0.01, **options, **own)
     return weights, ours, getattr(torch.optim, name)(weights[1:], lr=0.01, **options)
-
-
-def step_all(optimizers, steps):
-    for step in steps:
-        for optimizer in optimizers:
-            random_gradients(optimizer.param_groups[0]["params"], step)
-            optimizer.step()
 
 
 @each_twin

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import micro_adam as ma
-from support.optimizers import make_model, random_gradients
+from support.optimizers import make_model, step_all
 
 RULES = {
     "AdamW8bit": {"weight_decay": 0.1},
@@ -22,13 +22,6 @@ RULES = {
 @pytest.fixture
 def bnb():
     return pytest.importorskip("bitsandbytes").optim
-
-
-def step_all(optimizers, steps):
-    for step in steps:
-        for optimizer in optimizers:
-            random_gradients(optimizer.param_groups[0]["params"], step)
-            optimizer.step()
 
 
 @pytest.mark.parametrize("name", RULES)
