@@ -23,22 +23,38 @@ def _llama(layers: int, width: int, hidden: int, key_width: int, vocabulary: int
     return [(vocabulary, width), *layer * layers, (width,)]
 
 
+def _resnet(convolutions: Shapes, features: int) -> Shapes:
+    with_norms = (s for c in [(64, 3, 7, 7), *convolutions] for s in (c, c[:1], c[:1]))
+    return [*with_norms, (1000, features), (1000,)]
+
+
+def _resnet18() -> Shapes:
+    convolutions = [(64, 64, 3, 3)] * 4
+    for width in 128, 256, 512:
+        convolutions += [(width, width // 2, 3, 3), (width, width // 2, 1, 1)]
+        convolutions += [(width, width, 3, 3)] * 3
+    return _resnet(convolutions, 512)
+
+
 def _resnet50() -> Shapes:
-    convolutions, inputs = [(64, 3, 7, 7)], 64
+    convolutions, inputs = [], 64
     for width, blocks in (64, 3), (128, 4), (256, 6), (512, 3):
         convolutions.append((4 * width, inputs, 1, 1))
         for _ in range(blocks):
             convolutions += [(width, inputs, 1, 1), (width, width, 3, 3), (4 * width, width, 1, 1)]
             inputs = 4 * width
-    return [*(s for c in convolutions for s in (c, c[:1], c[:1])), (1000, 2048), (1000,)]
+    return _resnet(convolutions, 2048)
 
 
 SHAPES: dict[str, Shapes] = {
     "distilgpt2": _gpt2(6),
     "gpt2": _gpt2(12),
     "llama-1b": _llama(16, 2048, 8192, 512, 128256),
+    "resnet18": _resnet18(),
     "resnet50": _resnet50(),
     "resnet50-channels-last": _resnet50(),
+    "mlp-2m": [(511, 512), (511,)] * 8,
+    "mlp-20m": [(511, 512), (511,)] * 80,
     "2048x2048": [(2048, 2048)],
     "tiny-tensors": [(100 + n,) for n in range(1000)],
 }
@@ -53,11 +69,16 @@ def _bytes_in(value: object) -> int:
 
 
 class Model:
-    """Parameters that all contenders share. Gradients are random windows of one random pool."""
+    """Parameters that all contenders share. Gradients are random windows of one random pool.
+
+    A `loud_share` of the elements, always the same ones, get gradients a hundred times as large.
+    """
 
     _SLACK = 1 << 20
 
-    def __init__(self, name: str, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, name: str, dtype: torch.dtype, device: torch.device, loud_share: float = 0
+    ) -> None:
         weights = [0.02 * torch.randn(shape, dtype=dtype, device=device) for shape in SHAPES[name]]
         if name.endswith("channels-last"):
             weights = [
@@ -66,6 +87,7 @@ class Model:
         self.parameters = [torch.nn.Parameter(weight) for weight in weights]
         self.elements = sum(weight.numel() for weight in weights)
         self._pool = torch.randn(self.elements + self._SLACK, dtype=dtype, device=device).mul_(0.01)
+        self._pool.view(-1).unfold(0, 256, 256)[:, : round(256 * loud_share)] *= 100
         self._random = random.Random(0)
 
     def refresh(self) -> None:

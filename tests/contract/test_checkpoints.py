@@ -1,22 +1,13 @@
 """Checkpoints resume bit for bit, or are refused whole."""
 
 import copy
-import io
 
 import pytest
 import torch
 from torch.distributed.checkpoint import state_dict as dcp_state
 
-from cuda_tools import CheckpointError
-from support.data import assert_same
-from support.optimizers import assert_same_snapshot, make_model, snapshot, train
-
-
-def through_a_file(value):
-    file = io.BytesIO()
-    torch.save(value, file)
-    file.seek(0)
-    return torch.load(file, weights_only=True, map_location="cpu")
+from support.data import assert_same, through_a_file
+from support.optimizers import assert_refused, assert_same_snapshot, make_model, snapshot, train
 
 
 def trained(make, steps, dtype=torch.float32, device="cpu"):
@@ -74,13 +65,6 @@ def test_pytorchs_state_dict_helpers(make, flatten):
     assert_same_snapshot(snapshot(resumed), snapshot(optimizer))
 
 
-def assert_refused(optimizer, checkpoint, message):
-    before = snapshot(optimizer)
-    with pytest.raises(CheckpointError, match=message):
-        optimizer.load_state_dict(checkpoint)
-    assert_same_snapshot(snapshot(optimizer), before)
-
-
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -102,7 +86,7 @@ def test_a_damaged_checkpoint_is_refused(make, damage, message):
     assert_refused(trained(make, 2)[1], saved, message)
 
 
-@pytest.mark.parametrize("damage", [lambda t: t[:-1], lambda t: t.double(), lambda t: None])
+@pytest.mark.parametrize("damage", [lambda t: t[:-1], lambda t: t.long(), lambda t: None])
 def test_each_damaged_tensor_is_named(make, real_device, damage):
     _, optimizer = trained(make, 2, device=real_device)
     names = [name for name, v in optimizer.state_dict()["state"][0].items() if torch.is_tensor(v)]

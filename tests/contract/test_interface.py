@@ -99,7 +99,7 @@ def test_missing_gradients_and_unusual_shapes(make, real_device, dtype):
     shapes = [(0,), (3, 0), (), (1,), (4097,), (3, 5, 7), (9,)]
     weights = [torch.nn.Parameter(torch.ones(s, dtype=dtype, device=real_device)) for s in shapes]
     frozen = torch.nn.Parameter(torch.ones(3, dtype=torch.int8), requires_grad=False)
-    optimizer = make([*weights, frozen], lr=0.1)
+    optimizer = make([*weights, frozen], lr=1)
     random_gradients(weights[:-1])
     optimizer.step()
     assert [bool((weight != 1).any()) for weight in weights] == [0, 0, 1, 1, 1, 1, 0]

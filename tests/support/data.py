@@ -1,6 +1,7 @@
 """Awkward tensors for property tests."""
 
 import contextlib
+import io
 import math
 
 import torch
@@ -53,6 +54,19 @@ LAYOUTS = {
 def assert_same(actual, expected):
     """Require equal values, dtypes and shapes, on any devices. NaN equals NaN."""
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, check_device=False)
+
+
+def distance(actual, expected):
+    """Return the norm of the difference over that of `expected`."""
+    actual, expected = (x.detach().cpu().double() for x in (actual, expected))
+    return ((actual - expected).norm() / expected.norm()).item()
+
+
+def through_a_file(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True, map_location="cpu")
 
 
 def reference():

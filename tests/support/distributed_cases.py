@@ -59,7 +59,7 @@ def shards(model):
 
 def fsdp_steps(name):
     """A rank's step is the ordinary step on its shards, and communicates nothing."""
-    if name.startswith("GaLore"):  # it works on whole matrices, and has cases of its own
+    if "GaLore" in name or "MFAC" in name:  # these couple the shards, and have cases of their own
         return
     model, optimizer = sharded(name, torch.float32)
     plain = [torch.nn.Parameter(shard) for shard in shards(model)]

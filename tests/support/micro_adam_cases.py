@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 import micro_adam as ma
 from support.data import assert_same
 from support.distributed_cases import assert_same_on_all_ranks, own_batches, sharded, shards
-from support.optimizers import OPTIMIZERS, loss_of, make_model, random_gradients, train
+from support.optimizers import PER_PARAMETER, loss_of, make_model, random_gradients, train
 
 
 def galore_on_shards_equals_one_process():
@@ -61,7 +61,7 @@ def stepping_in_backward_equals_ordinary_steps():
         replicas, parts = [], []
         for inside in (False, True):
             replica = DistributedDataParallel(make_model())
-            optimizer = OPTIMIZERS[name](replica.parameters())
+            optimizer = PER_PARAMETER[name](replica.parameters())
             model, on_shards = sharded(name)
             if inside:
                 ma.step_in_backward(optimizer), ma.step_in_backward(on_shards)

@@ -3,9 +3,12 @@
 import copy
 import functools
 
+import pytest
 import torch
 
 import micro_adam
+import sparse_mfac
+from cuda_tools import CheckpointError
 from support.data import assert_same
 
 _LOW_RANK = {"rank": 8, "update_proj_gap": 4, "scale": 1.0}
@@ -16,7 +19,7 @@ def _preset(optimizer, **options):
 
 
 # Each entry takes parameters and keyword options, and trains the model below within 200 steps.
-OPTIMIZERS = {
+PER_PARAMETER = {
     "MicroAdam": _preset(micro_adam.MicroAdam, k_init=0.05, m=4),
     "AdamW8bit": _preset(micro_adam.AdamW8bit),
     "Adam8bit": _preset(micro_adam.Adam8bit, amsgrad=True),
@@ -36,6 +39,10 @@ OPTIMIZERS = {
         min_8bit_size=64,
         **_LOW_RANK,
     ),
+}
+OPTIMIZERS = PER_PARAMETER | {
+    "DenseMFAC": _preset(sparse_mfac.DenseMFAC, lr=0.05, m=8, damp=0.1, use_bf16=True),
+    "SparseMFAC": _preset(sparse_mfac.SparseMFAC, lr=0.05, m=8, damp=0.1, k_init=0.1, momentum=0.5),
 }
 
 
@@ -85,3 +92,10 @@ def assert_same_snapshot(actual, expected):
     assert_same(actual["weights"], expected["weights"])
     assert_same(actual["saved"]["state"], expected["saved"]["state"])
     assert actual["saved"]["param_groups"] == expected["saved"]["param_groups"]
+
+
+def assert_refused(optimizer, checkpoint, message):
+    before = snapshot(optimizer)
+    with pytest.raises(CheckpointError, match=message):
+        optimizer.load_state_dict(checkpoint)
+    assert_same_snapshot(snapshot(optimizer), before)

@@ -5,7 +5,7 @@ import torch
 
 from micro_adam import AdamW8bit, step_in_backward
 from support.optimizers import (
-    OPTIMIZERS,
+    PER_PARAMETER,
     assert_same_snapshot,
     loss_of,
     make_model,
@@ -15,11 +15,13 @@ from support.optimizers import (
 
 
 def grouped(name, model):
-    return OPTIMIZERS[name]([{"params": model[0].parameters()}, {"params": model[2].parameters()}])
+    return PER_PARAMETER[name](
+        [{"params": model[0].parameters()}, {"params": model[2].parameters()}]
+    )
 
 
 @pytest.mark.filterwarnings("error:Detected call of `lr_scheduler.step")
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", PER_PARAMETER)
 def test_it_equals_ordinary_steps_with_one_scheduler_and_one_checkpoint(real_device, name):
     results = []
     for inside in (False, True):

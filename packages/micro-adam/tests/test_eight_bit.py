@@ -8,7 +8,7 @@ import torch
 import cuda_tools
 import micro_adam as ma
 from support.data import assert_same
-from support.optimizers import OPTIMIZERS, make_model, random_gradients, step_all, train
+from support.optimizers import PER_PARAMETER, make_model, random_gradients, step_all, train
 
 TWINS = [
     ("AdamW", {}),
@@ -25,7 +25,7 @@ TWINS = [
     ("Adagrad", {"lr_decay": 0.2, "initial_accumulator_value": 3, "eps": 0.1, "weight_decay": 0.3}),
 ]
 each_twin = pytest.mark.parametrize(("name", "options"), TWINS, ids=str)
-RETURNING = [name for name in OPTIMIZERS if name != "MicroAdam"]
+RETURNING = [name for name in PER_PARAMETER if name != "MicroAdam"]
 
 
 def pair(name, options, device, **own):
@@ -190,8 +190,8 @@ class TestReturnedUpdates:
         weights = list(make_model(device=real_device).parameters())
         start = copy.deepcopy(weights)
         zeros = [torch.nn.Parameter(torch.zeros_like(weight)) for weight in weights]
-        returning = OPTIMIZERS[name](weights, weight_decay=0.5)
-        applying = OPTIMIZERS[name](zeros, weight_decay=0)
+        returning = PER_PARAMETER[name](weights, weight_decay=0.5)
+        applying = PER_PARAMETER[name](zeros, weight_decay=0)
         buffers = {weight: torch.full_like(weight, torch.nan) for weight in weights}
         for step in range(3):
             for parameters in weights, zeros:

@@ -12,7 +12,20 @@ struct RowFormat {
   double density;
   int64_t block_size;
 
+  // `rows` is a BlockSparseRows or a DenseRows.
+  static RowFormat of(nb::handle rows) {
+    return {nb::cast<int64_t>(rows.attr("count")), nb::cast<double>(rows.attr("density")),
+            nb::cast<int64_t>(rows.attr("block_size"))};
+  }
+
   SparseRows view(int64_t length, const Tensor& offsets, const Tensor& values) const {
+    SparseRows view = values_view(length, values);
+    view.offsets = reinterpret_cast<uint16_t*>(offsets.array<int16_t>(values.length()));
+    return view;
+  }
+
+  SparseRows values_view(int64_t length, const Tensor& values) const {
+    require(length >= 0 && length < int64_t{1} << 48, "rows cannot span ", length, " elements");
     require(block_size >= 1 && block_size <= kMaxBlockSize, "the block size must be from 1 to ",
             kMaxBlockSize, ", not ", block_size);
     require(density > 0 && density <= 1, "the density must be in (0, 1], not ", density);
@@ -25,8 +38,10 @@ struct RowFormat {
         (1 << 30) / greater(kept, 1);  // kernels count a block's entries in int
     require(rows >= 1 && rows <= most_rows, "the number of rows must be from 1 to ", most_rows,
             ", not ", rows);
-    const int64_t entries = rows * ((tiling.count - 1) * kept + kept_last);
-    return {reinterpret_cast<uint16_t*>(offsets.array<int16_t>(entries)),
+    int64_t entries;
+    require(!__builtin_mul_overflow(rows, (tiling.count - 1) * kept + kept_last, &entries), rows,
+            " rows cannot span ", length, " elements");
+    return {nullptr,
             values.float_array(entries),
             values.float_dtype(),
             static_cast<int32_t>(rows),
@@ -35,6 +50,13 @@ struct RowFormat {
             tiling};
   }
 };
+
+inline int32_t checked_row(int64_t row, int64_t count) {
+  if (row < 0 || row >= count) {
+    throw nb::index_error(concatenate("there is no row ", row, " among ", count).c_str());
+  }
+  return static_cast<int32_t>(row);
+}
 
 inline CodedVector coded_view(const Tensor& codes, const Tensor& lo, const Tensor& hi,
                               int64_t block_size, const Tiling& tiling) {

@@ -9,6 +9,7 @@ void bind_codec8(nb::module_& module);
 void bind_rule_step(nb::module_& module);
 void bind_micro_adam(nb::module_& module);
 void bind_sparse_rows(nb::module_& module);
+void bind_window(nb::module_& module);
 }  // namespace cuda_tools
 
 NB_MODULE(_core, module) {
@@ -27,4 +28,5 @@ NB_MODULE(_core, module) {
   bind_rule_step(module);
   bind_micro_adam(module);
   bind_sparse_rows(module);
+  bind_window(module);
 }

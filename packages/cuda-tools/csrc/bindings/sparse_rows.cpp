@@ -8,22 +8,15 @@ SparseRows rows_view(const Call& call, nb::handle rows, const Tensor& dense, nb:
   const auto length = nb::cast<int64_t>(rows.attr("length"));
   require(dense.length() == length, dense.name(), " has ", dense.length(),
           " elements, but the rows span ", length);
-  const RowFormat format{nb::cast<int64_t>(rows.attr("count")),
-                         nb::cast<double>(rows.attr("density")),
-                         nb::cast<int64_t>(rows.attr("block_size"))};
-  return format.view(length, call.tensor(rows.attr("offsets"), "offsets"),
-                     call.tensor(values, "values"));
+  return RowFormat::of(rows).view(length, call.tensor(rows.attr("offsets"), "offsets"),
+                                  call.tensor(values, "values"));
 }
 
 void block_topk(nb::tuple options, nb::handle x, nb::handle rows, int64_t row) {
   const Tensor source(x, "x");
   const Call call(options, source.device());
-  const TopKArguments args{source.view(Access::read),
-                           rows_view(call, rows, source, rows.attr("values")),
-                           static_cast<int32_t>(row)};
-  if (row < 0 || row >= args.rows.rows) {
-    throw nb::index_error(concatenate("there is no row ", row, " among ", args.rows.rows).c_str());
-  }
+  const SparseRows view = rows_view(call, rows, source, rows.attr("values"));
+  const TopKArguments args{source.view(Access::read), view, checked_row(row, view.rows)};
   if (source.length() == 0) return;
   call.run(
       [&](const Backend& backend, const Context& context) { backend.block_topk(context, args); });

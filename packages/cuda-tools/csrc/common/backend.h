@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/micro_adam.h"
-#include "common/rule_step.h"
+#include "common/window.h"
 
 namespace cuda_tools {
 
@@ -50,15 +50,18 @@ struct MicroAdamArguments {
   int64_t* non_finite;  // a counter on the tensors' device
 };
 
-#define CT_OPERATIONS(X)                                   \
-  X(block_topk, const Context&, const TopKArguments&)      \
-  X(gather_rows, const Context&, const GatherArguments&)   \
-  X(scatter_rows, const Context&, const ScatterArguments&) \
-  X(encode4, const Context&, const CodecArguments&, Pass)  \
-  X(decode4, const Context&, const CodecArguments&)        \
-  X(encode8, const Context&, const Codec8Arguments&)       \
-  X(decode8, const Context&, const Codec8Arguments&)       \
-  X(rule_step, const Context&, const RuleArguments&)       \
+#define CT_OPERATIONS(X)                                     \
+  X(block_topk, const Context&, const TopKArguments&)        \
+  X(gather_rows, const Context&, const GatherArguments&)     \
+  X(scatter_rows, const Context&, const ScatterArguments&)   \
+  X(encode4, const Context&, const CodecArguments&, Pass)    \
+  X(decode4, const Context&, const CodecArguments&)          \
+  X(encode8, const Context&, const Codec8Arguments&)         \
+  X(decode8, const Context&, const Codec8Arguments&)         \
+  X(rule_step, const Context&, const RuleArguments&)         \
+  X(window_dots, const Context&, const DotsArguments&)       \
+  X(window_combine, const Context&, const CombineArguments&) \
+  X(slide_factor, const Context&, const FactorArguments&)    \
   X(micro_adam, const Context&, const MicroAdamArguments&, Pass)
 
 struct Backend {

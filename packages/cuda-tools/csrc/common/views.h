@@ -62,8 +62,8 @@ struct Tiling {
 };
 
 // The first of some ascending numbers that exceeds `value`. The last one must.
-template <class Index>
-CT_INLINE Index first_above(const int64_t* numbers, Index count, int64_t value) {
+template <class Numbers, class Index>
+CT_INLINE Index first_above(const Numbers& numbers, Index count, int64_t value) {
   Index low = 0;
   for (Index high = count - 1; low < high;) {
     const Index middle = (low + high) >> 1;

@@ -117,15 +117,19 @@ CT_FLATTEN inline void read_tile(const DenseView& view, const Block& block, floa
   read_tile(view, block, tile, staging, [](Floats x) { return x; });
 }
 
-// Rounds to nearest, unless there is a `key` for rounding bfloat16 stochastically.
-CT_FLATTEN inline void write_tile(const DenseView& view, const Block& block, const float* tile,
-                                  void* staging, const uint32_t* key = nullptr) {
+// Stores value(i, count, the elements) for each vector of a block. They hold their old values if
+// kRead. Rounds to nearest, unless there is a `key` for rounding bfloat16 stochastically.
+template <bool kRead, class Value>
+CT_INLINE void write_block(const DenseView& view, const Block& block, void* staging,
+                           const uint32_t* key, Value value) {
   with_dtype(view.dtype, [&](auto tag) {
     using T = decltype(tag);
-    T* const target = block_target<T>(view, block, staging);
+    T* const target =
+        kRead ? open_block<T>(view, block, staging) : block_target<T>(view, block, staging);
     const auto write = [&](auto round) {
-      for_vectors(0, block.length,
-                  [&](int i, auto count) { store(target + i, round(load(tile + i), i), count); });
+      for_vectors(0, block.length, [&](int i, auto count) {
+        store(target + i, round(value(i, count, target), i), count);
+      });
     };
     if (is_bfloat16<T> && key) {
       const Words start = lane_numbers() + static_cast<uint32_t>(block.begin);
@@ -137,6 +141,12 @@ CT_FLATTEN inline void write_tile(const DenseView& view, const Block& block, con
     }
     close_block(view, block, target);
   });
+}
+
+CT_FLATTEN inline void write_tile(const DenseView& view, const Block& block, const float* tile,
+                                  void* staging, const uint32_t* key = nullptr) {
+  write_block<false>(view, block, staging, key,
+                     [tile](int i, auto, auto) { return load(tile + i); });
 }
 
 }  // namespace cuda_tools::CT_BACKEND

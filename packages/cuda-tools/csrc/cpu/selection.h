@@ -6,6 +6,24 @@
 
 namespace cuda_tools::CT_BACKEND {
 
+// Lists the set bits of some 64-bit words, and returns their number. It may write three more.
+template <class Prefetch>
+CT_INLINE int list_bits(const void* masks, int words, int32_t* list, Prefetch& prefetch) {
+  int32_t* next = list;
+  const auto fetch = [masks](int64_t word) {
+    return load_raw<uint64_t>(static_cast<const char*>(masks) + 8 * word);
+  };
+  for_fetched(words, fetch, [&](int word, uint64_t mask) {
+    // Few words hold more than three. Writing three regardless saves a mispredicted branch.
+    int32_t* slot = next;
+    next += __builtin_popcountll(mask);
+    for (int turn = 0; turn < 3; ++turn, mask &= mask - 1) *slot++ = 64 * word + lowest_bit(mask);
+    for (; mask; mask &= mask - 1) *slot++ = 64 * word + lowest_bit(mask);
+    if (word % 2) prefetch.tick();
+  });
+  return static_cast<int>(next - list);
+}
+
 class Selector {
  public:
   static CT_INLINE int64_t scratch_bytes(int length) { return 2 * tile_bytes(length); }
@@ -110,21 +128,7 @@ class Selector {
       memcpy(masks + 2 * word, &mask, sizeof mask);
       prefetch.tick();
     }
-    int32_t* next = positions_;
-    const auto fetch = [masks](int64_t word) {
-      uint64_t mask;
-      memcpy(&mask, masks + 2 * word, sizeof mask);
-      return mask;
-    };
-    for_fetched(words, fetch, [&](int word, uint64_t mask) {
-      // Few words hold more than three. Writing three regardless saves a mispredicted branch.
-      int32_t* slot = next;
-      next += __builtin_popcountll(mask);
-      for (int turn = 0; turn < 3; ++turn, mask &= mask - 1) *slot++ = 64 * word + lowest_bit(mask);
-      for (; mask; mask &= mask - 1) *slot++ = 64 * word + lowest_bit(mask);
-      if (word % 2) prefetch.tick();
-    });
-    return static_cast<int>(next - positions_);
+    return list_bits(masks, words, positions_, prefetch);
   }
 
   float* const tile_;

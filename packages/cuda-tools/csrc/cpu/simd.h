@@ -26,6 +26,10 @@ typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
 
+constexpr int kDoubleLanes = kLanes / 2;
+typedef double Doubles __attribute__((vector_size(4 * kLanes)));
+typedef float HalfFloats __attribute__((vector_size(2 * kLanes)));
+
 template <class Pick, size_t... lane>
 CT_INLINE Floats shuffle_lanes(Floats a, Floats b, Pick pick, std::index_sequence<lane...>) {
 #ifdef __clang__
@@ -39,6 +43,16 @@ CT_INLINE Floats shuffle_lanes(Floats a, Floats b, Pick pick, std::index_sequenc
 template <class Pick>
 CT_INLINE Floats shuffle(Floats a, Floats b, Pick pick) {
   return shuffle_lanes(a, b, pick, std::make_index_sequence<kLanes>{});
+}
+
+CT_INLINE Floats join(HalfFloats low, HalfFloats high) {
+#if defined(__AVX512F__)
+  return _mm512_insertf32x8(_mm512_castps256_ps512(low), high, 1);
+#elif defined(__AVX2__)
+  return _mm256_set_m128(high, low);
+#else
+  return Floats{low[0], low[1], high[0], high[1]};
+#endif
 }
 
 // Lane i of the result is lane indices[i] % kLanes of the table.
@@ -87,6 +101,68 @@ CT_INLINE Shorts narrow_words(Words x) {
   return __builtin_convertvector(x, Shorts);
 #endif
 }
+
+// kDoubleLanes values.
+CT_INLINE Doubles load_doubles(const float* source) {
+  HalfFloats x;
+  memcpy(&x, source, sizeof x);
+#if defined(__AVX512F__)
+  return _mm512_cvtps_pd(x);
+#elif defined(__AVX2__)
+  return _mm256_cvtps_pd(x);
+#else
+  return __builtin_convertvector(x, Doubles);
+#endif
+}
+
+CT_INLINE Doubles load_doubles(const BFloat16* source) {
+  __attribute__((vector_size(16))) long long x{};
+  memcpy(&x, source, 2 * kDoubleLanes);
+#if defined(__AVX512F__)
+  return _mm512_cvtps_pd(__m256(_mm256_slli_epi32(_mm256_cvtepu16_epi32(x), 16)));
+#elif defined(__SSE2__)
+  const __m128 wide = __m128(_mm_unpacklo_epi16(__m128i{}, x));
+#if defined(__AVX2__)
+  return _mm256_cvtps_pd(wide);
+#else
+  return _mm_cvtps_pd(wide);
+#endif
+#else
+  return Doubles{widen(source[0]), widen(source[1])};
+#endif
+}
+
+// A set of positions below 4096, held in registers. Only AVX-512 has the permutations for it.
+class PositionSet {
+ public:
+  static constexpr int kSize = 4096;
+#if defined(__AVX512F__)
+  static constexpr bool kAvailable = true;
+
+  CT_INLINE explicit PositionSet(const uint16_t* bits) { memcpy(table_, bits, sizeof table_); }
+
+  // Bit i says whether positions[i] % kSize is in the set, for the i that `wanted` has.
+  CT_INLINE uint32_t contains(const uint16_t* positions, uint32_t wanted = ~0u) const {
+    const __m512i x = _mm512_maskz_loadu_epi16(wanted, positions), word = _mm512_srli_epi16(x, 4);
+    const auto quarter = [&](int i) {
+      return _mm512_permutex2var_epi16(table_[2 * i], word, table_[2 * i + 1]);
+    };
+    const auto has = [&](short bit) { return _mm512_test_epi16_mask(x, _mm512_set1_epi16(bit)); };
+    const __m512i words = _mm512_mask_blend_epi16(
+        has(2048), _mm512_mask_blend_epi16(has(1024), quarter(0), quarter(1)),
+        _mm512_mask_blend_epi16(has(1024), quarter(2), quarter(3)));
+    const __m512i shifted = _mm512_srlv_epi16(words, x & _mm512_set1_epi16(15));
+    return _mm512_mask_test_epi16_mask(wanted, shifted, _mm512_set1_epi16(1));
+  }
+
+ private:
+  __m512i table_[8];
+#else
+  static constexpr bool kAvailable = false;
+  explicit PositionSet(const uint16_t* bits);
+  uint32_t contains(const uint16_t* positions, uint32_t wanted = ~0u) const;
+#endif
+};
 
 CT_INLINE Floats widen_float16(Shorts x);
 CT_INLINE Shorts narrow_float16(Floats x);

@@ -31,6 +31,35 @@ struct TensorBatch {
   }
 };
 
+template <class T>
+struct Parcel {
+  static constexpr int kCapacity = 16000 / sizeof(T);
+  T* target;
+  int32_t count;
+  T elements[kCapacity];
+};
+
+template <class T>
+__global__ void unpack_kernel(const __grid_constant__ Parcel<T> parcel, Scratch) {
+  const int i = blockIdx.x * kThreads + thread_index();
+  if (i < parcel.count) parcel.target[i] = parcel.elements[i];
+}
+
+// Puts a table of any length into scratch memory, for kernels that need all of it at once. Unlike a
+// copy from pageable memory, this never waits for the stream.
+template <class T>
+const T* upload(const Context& context, const T* table, int64_t count) {
+  T* const copy = reinterpret_cast<T*>(context.allocate(count * sizeof(T)));
+  Parcel<T> parcel{};
+  for (int64_t first = 0; first < count; first += parcel.count) {
+    parcel.target = copy + first;
+    parcel.count = static_cast<int32_t>(lesser<int64_t>(count - first, parcel.kCapacity));
+    memcpy(parcel.elements, table + first, parcel.count * sizeof(T));
+    Launcher(context, "upload").run(unpack_kernel<T>, parcel, divide_up(parcel.count, kThreads), 0);
+  }
+  return copy;
+}
+
 CT_DEVICE void add_to_counter(int64_t* counter, uint32_t count) {
   if (count)
     atomicAdd(reinterpret_cast<unsigned long long*>(counter),

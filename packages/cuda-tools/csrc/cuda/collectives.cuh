@@ -14,10 +14,21 @@ namespace cuda_tools::CT_BACKEND {
 
 constexpr int kThreads = 128;
 constexpr int kWarpSize = 32;
+constexpr int kWarps = kThreads / kWarpSize;
 constexpr unsigned kWholeWarp = 0xFFFFFFFFu;
 
 CT_DEVICE int thread_index() { return static_cast<int>(threadIdx.x % kThreads); }
 CT_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
+CT_DEVICE int warp_index() { return thread_index() / kWarpSize; }
+
+// Adds in a fixed order. All lanes get the result.
+CT_DEVICE double warp_sum(double x) {
+#pragma unroll
+  for (int distance = kWarpSize / 2; distance; distance /= 2) {
+    x += __shfl_xor_sync(kWholeWarp, x, distance);
+  }
+  return x;
+}
 
 // The warp that does a block's serial work. It varies, to spread that over the four schedulers.
 CT_DEVICE bool in_lead_warp() { return threadIdx.x / kWarpSize == blockIdx.x * 0x9E3779B1u >> 30; }

@@ -73,12 +73,16 @@ inline void __syncwarp() { emulation::exchange_in_warp(0); }
 
 // Kernels always name the whole warp, so the masks are not read.
 template <class T>
-T __shfl_xor_sync(unsigned, T x, int distance) {
-  static_assert(sizeof(T) == 4);
-  uint32_t word;
-  memcpy(&word, &x, 4);
-  memcpy(&x, emulation::exchange_in_warp(word) + (threadIdx.x % 32 ^ distance), 4);
+T __shfl_sync(unsigned, T x, int lane) {
+  uint32_t words[sizeof x / 4];
+  memcpy(words, &x, sizeof x);
+  for (uint32_t& word : words) word = emulation::exchange_in_warp(word)[lane];
+  memcpy(&x, words, sizeof x);
   return x;
+}
+template <class T>
+T __shfl_xor_sync(unsigned mask, T x, int distance) {
+  return __shfl_sync(mask, x, threadIdx.x % 32 ^ distance);
 }
 inline unsigned __ballot_sync(unsigned, bool vote) {
   return emulation::reduce_in_warp(unsigned{vote} << threadIdx.x % 32, std::bit_or<int>());

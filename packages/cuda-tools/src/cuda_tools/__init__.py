@@ -7,51 +7,83 @@ from cuda_tools import checks, rules
 from cuda_tools.backends import FallbackWarning, cpu_backend, cpu_backends, use_cpu_backend
 from cuda_tools.codec4 import decode4, encode4
 from cuda_tools.codec8 import decode8, encode8
-from cuda_tools.formats import BlockSparseRows, Coded4, Coded8
+from cuda_tools.formats import BlockSparseRows, Coded4, Coded8, DenseRows, entries_per_row
 from cuda_tools.matmul import matmul
 from cuda_tools.micro_adam import micro_adam_step
 from cuda_tools.micro_adam_format import MicroAdamSettings
-from cuda_tools.optim import sharding
-from cuda_tools.optim.base import KernelOptimizer, Work
+from cuda_tools.optim import checkpoint, sharding
+from cuda_tools.optim.base import CheckedOptimizer, SavedState
 from cuda_tools.optim.checkpoint import CheckpointError
-from cuda_tools.optim.non_finite import NonFiniteGradientWarning
+from cuda_tools.optim.non_finite import NonFiniteGradientWarning, NonFiniteReport
+from cuda_tools.optim.per_parameter import KernelOptimizer, Work
+from cuda_tools.reference.window import refactor, solve_factored
 from cuda_tools.rule_format import RuleSettings, rule_state_specs
 from cuda_tools.rule_step import read_rule_state, rule_step, write_rule_state
 from cuda_tools.sparse_rows import block_topk, gather_rows, scatter_rows
-from cuda_tools.state import Item, State, TensorSpec, allocate_state
+from cuda_tools.state import (
+    Item,
+    State,
+    TensorSpec,
+    allocate_state,
+    allocate_tensors,
+    bytes_by_part,
+    move_state,
+)
+from cuda_tools.window import add_rows, descend_rows, push_row, row_dots, slide_factor
+from cuda_tools.window_format import DescentSettings, Move, Piece, Window
 
 __all__ = [
     "BlockSparseRows",
+    "CheckedOptimizer",
     "CheckpointError",
     "Coded4",
     "Coded8",
+    "DenseRows",
+    "DescentSettings",
     "FallbackWarning",
     "Item",
     "KernelOptimizer",
     "MicroAdamSettings",
+    "Move",
     "NonFiniteGradientWarning",
+    "NonFiniteReport",
+    "Piece",
     "RuleSettings",
+    "SavedState",
     "State",
     "TensorSpec",
+    "Window",
     "Work",
+    "add_rows",
     "allocate_state",
+    "allocate_tensors",
     "block_topk",
+    "bytes_by_part",
+    "checkpoint",
     "checks",
     "cpu_backend",
     "cpu_backends",
     "decode4",
     "decode8",
+    "descend_rows",
     "encode4",
     "encode8",
+    "entries_per_row",
     "gather_rows",
     "matmul",
     "micro_adam_step",
+    "move_state",
+    "push_row",
     "read_rule_state",
+    "refactor",
+    "row_dots",
     "rule_state_specs",
     "rule_step",
     "rules",
     "scatter_rows",
     "sharding",
+    "slide_factor",
+    "solve_factored",
     "use_cpu_backend",
     "write_rule_state",
 ]

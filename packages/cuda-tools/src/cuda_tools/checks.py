@@ -1,11 +1,14 @@
 """Argument checks whose errors give the value and what would be accepted."""
 
 import numbers
+import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+ALL_FLOAT_DTYPES = (torch.float64, *FLOAT_DTYPES)
 MAX_BLOCK_SIZE = 1 << 16
 _TOO_LARGE = 1e18  # products of two options must fit in float32
 
@@ -66,22 +69,46 @@ def even_block_size(name: str, value: Any) -> int:
     return size
 
 
-def float_tensor(name: str, value: Any) -> None:
+def float_tensor(name: str, value: Any, dtypes: Sequence[torch.dtype] = FLOAT_DTYPES) -> None:
     """Raise unless `value` is a dense tensor of a dtype that the kernels take."""
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
-    if value.dtype not in FLOAT_DTYPES:
-        raise TypeError(f"{name} must be float32, bfloat16 or float16, not {value.dtype}")
+    if value.dtype not in dtypes:
+        *most, last = (str(dtype).removeprefix("torch.") for dtype in dtypes)
+        raise TypeError(f"{name} must be {', '.join(most)} or {last}, not {value.dtype}")
     if value.layout != torch.strided:
         raise TypeError(f"{name} must be a dense tensor, not {value.layout}")
 
 
-def plain_tensor(name: str, value: Any) -> None:
+def plain_tensor(name: str, value: Any, dtypes: Sequence[torch.dtype] = FLOAT_DTYPES) -> None:
     """As `float_tensor`, and raise unless the tensor's memory holds its values as they are."""
-    float_tensor(name, value)
+    float_tensor(name, value, dtypes)
     if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise TypeError(f"{name} is a {type(value).__name__}; pass the plain tensor inside it")
     if value.is_neg():
         raise ValueError(f"{name} is a lazily negated view; pass {name}.resolve_neg()")
     if value.numel() and not value.untyped_storage().nbytes():
         raise ValueError(f"{name} has no memory, as its storage was freed")
+
+
+def device_memory(device: torch.device) -> float:
+    if device.type == "cuda":
+        return float(torch.cuda.get_device_properties(device).total_memory)
+    if device.type == "cpu":
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return float("inf")
+
+
+def fits(owner: str, needed: int, device: torch.device, advice: str) -> None:
+    """Raise if `needed` bytes exceed all the memory of a device."""
+    if needed > (memory := device_memory(device)):
+        raise ValueError(
+            f"{owner} would need {needed:,} bytes of state on {device}, "
+            f"which has {memory:,.0f}; {advice}"
+        )
+
+
+def finite(name: str, tensor: torch.Tensor) -> None:
+    """Raise if a tensor holds a NaN or an infinity. This makes no copy, and waits for the device."""
+    if tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
+        raise ValueError(f"{name} holds a NaN or an infinity")

@@ -1,4 +1,4 @@
-"""The compressed formats: block-sparse rows, and 4-bit and 8-bit codes."""
+"""The compressed formats: block-sparse and dense rows, and 4-bit and 8-bit codes."""
 
 import dataclasses
 import math
@@ -8,6 +8,8 @@ import torch
 
 from cuda_tools import checks
 
+_VALIDATED_ENTRIES = 1 << 24  # at a time, as rows may fill most of the memory
+
 
 def entries_per_row(length: int, density: float, block_size: int) -> int:
     """Return how many of `length` elements are kept: ceil(n * density) in each block of n."""
@@ -15,8 +17,41 @@ def entries_per_row(length: int, density: float, block_size: int) -> int:
     return whole * math.ceil(block_size * density) + math.ceil(rest * density)
 
 
+class _BlockedRows:
+    values: torch.Tensor
+    length: int
+    count: int
+    density: float
+    block_size: int
+
+    def by_block(self, entries: torch.Tensor) -> list[tuple[int, int, torch.Tensor]]:
+        """View `offsets` or `values` as [block, row, entry]: the whole blocks, then a short one.
+
+        Each view comes with its first element's position and the length of its blocks.
+        """
+        whole, rest = divmod(self.length, self.block_size)
+        expected = self.count * entries_per_row(self.length, self.density, self.block_size)
+        if entries.shape != (expected,):
+            raise ValueError(f"the rows must have {expected} entries, not {list(entries.shape)}")
+        cut = expected - self.count * math.ceil(rest * self.density)
+        views = []
+        if whole:
+            views.append((0, self.block_size, entries[:cut].view(whole, self.count, -1)))
+        if rest:
+            views.append((self.length - rest, rest, entries[cut:].view(1, self.count, -1)))
+        return views
+
+    def row_values(self) -> torch.Tensor:
+        """Return the values as a [row, entry] matrix."""
+        return self._by_row(self.values)
+
+    def _by_row(self, entries: torch.Tensor) -> torch.Tensor:
+        parts = [view.transpose(0, 1).flatten(1) for _, _, view in self.by_block(entries)]
+        return torch.cat([entries.new_empty(self.count, 0), *parts], dim=1)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
-class BlockSparseRows:
+class BlockSparseRows(_BlockedRows):
     """`count` sparse vectors of `length` elements, each with ceil(n * density) per block of n.
 
     `offsets` (within the block) and `values` are flat and ordered by block, then row, then
@@ -53,23 +88,6 @@ class BlockSparseRows:
             offsets, torch.zeros_like(offsets, dtype=dtype), length, count, density, block_size
         )
 
-    def by_block(self, entries: torch.Tensor) -> list[tuple[int, int, torch.Tensor]]:
-        """View `offsets` or `values` as [block, row, entry]: the whole blocks, then a short one.
-
-        Each view comes with its first element's position and the length of its blocks.
-        """
-        whole, rest = divmod(self.length, self.block_size)
-        expected = self.count * entries_per_row(self.length, self.density, self.block_size)
-        if entries.shape != (expected,):
-            raise ValueError(f"the rows must have {expected} entries, not {list(entries.shape)}")
-        cut = expected - self.count * math.ceil(rest * self.density)
-        views = []
-        if whole:
-            views.append((0, self.block_size, entries[:cut].view(whole, self.count, -1)))
-        if rest:
-            views.append((self.length - rest, rest, entries[cut:].view(1, self.count, -1)))
-        return views
-
     def positions(self) -> torch.Tensor:
         """Return the entries' flat positions as an int64 [row, entry] matrix."""
         flat = self.offsets.long() & 0xFFFF
@@ -77,24 +95,34 @@ class BlockSparseRows:
             offsets += begin + size * torch.arange(len(offsets), device=flat.device)[:, None, None]
         return self._by_row(flat)
 
-    def row_values(self) -> torch.Tensor:
-        """Return the values as a [row, entry] matrix that matches `positions()`."""
-        return self._by_row(self.values)
-
-    def _by_row(self, entries: torch.Tensor) -> torch.Tensor:
-        parts = [view.transpose(0, 1).flatten(1) for _, _, view in self.by_block(entries)]
-        return torch.cat([entries.new_empty(self.count, 0), *parts], dim=1)
-
     def validate(self) -> None:
         """Raise unless the offsets ascend within their blocks. This waits for the device."""
-        unsigned = self.offsets.int().bitwise_and_(0xFFFF)
-        views = zip(self.by_block(unsigned), self.by_block(self.values), strict=True)
+        views = zip(self.by_block(self.offsets), self.by_block(self.values), strict=True)
         for (_, size, offsets), (_, _, values) in views:
-            if (largest := int(offsets.max())) >= size:
-                raise IndexError(f"offset {largest} is out of range for a block of {size} elements")
-            disordered = (offsets[..., 1:] <= offsets[..., :-1]).any(-1)
-            if offsets[disordered].any() or values[disordered].any():
-                raise IndexError("the offsets of a row must be distinct and ascend in each block")
+            blocks = -(-_VALIDATED_ENTRIES // offsets[0].numel())
+            for some in zip(offsets.split(blocks), values.split(blocks), strict=True):
+                _validate_blocks(*some, size)
+
+
+def _validate_blocks(stored: torch.Tensor, values: torch.Tensor, size: int) -> None:
+    offsets = stored.int().bitwise_and_(0xFFFF)
+    if (largest := int(offsets.max())) >= size:
+        raise IndexError(f"offset {largest} is out of range for a block of {size} elements")
+    disordered = (offsets[..., 1:] <= offsets[..., :-1]).any(-1)
+    if offsets[disordered].any() or values[disordered].any():
+        raise IndexError("the offsets of a row must be distinct and ascend in each block")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class DenseRows(_BlockedRows):
+    """`count` vectors of `length` elements. `values` is flat, and ordered by block, then row."""
+
+    block_size: ClassVar[int] = 1024  # type: ignore[misc]
+    density: ClassVar[float] = 1.0  # type: ignore[misc]
+
+    values: torch.Tensor
+    length: int
+    count: int
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

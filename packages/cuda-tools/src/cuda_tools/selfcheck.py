@@ -43,6 +43,28 @@ def _rule_step(x: torch.Tensor) -> list[torch.Tensor]:
     return [weight, state["exp_avg"], state["exp_avg_sq"]]
 
 
+def _window(x: torch.Tensor, *, sparse: bool) -> list[torch.Tensor]:
+    # Small integers make the sums exact, in whatever order a device forms them.
+    x = x.mul(8).round()
+    rows: ct.Window = ct.DenseRows(x.new_zeros(x.numel(), dtype=torch.float32), _LENGTH, len(x))
+    if sparse:
+        rows = ct.BlockSparseRows.zeros(_LENGTH, len(x), 0.01, device=x.device)
+    error, counter = rows.values.new_zeros(_LENGTH), x.new_zeros((), dtype=torch.int64)
+    for row, gradient in enumerate(x):
+        dots = ct.push_row(rows, row, [(0, gradient)], counter, error=error)
+    weight = x[0].clone()
+    ct.descend_rows(rows, dots, [(0, ct.DescentSettings(1e-6), (weight, weight, {"step": 0}, 0))])
+    return [weight, ct.row_dots(rows, x[0].double()), ct.add_rows(rows, dots, x[0].double())]
+
+
+def _slide_factor(x: torch.Tensor) -> list[torch.Tensor]:
+    factor = torch.eye(64, dtype=torch.float64, device=x.device) * 8
+    gram, vectors = torch.zeros_like(factor), x[0, :6400].view(64, 100).double()
+    for row, dots in enumerate((vectors @ vectors.T).tril()):
+        solution = ct.slide_factor(gram, factor, dots, row, 1.0)
+    return [solution.half()]  # the reference decomposes afresh, and so rounds otherwise
+
+
 CASES: dict[str, Case] = {
     "block_topk": lambda x: [_rows(x).positions(), _rows(x).values],
     "gather_rows": lambda x: [ct.gather_rows(x[0], _rows(x)).values],
@@ -53,6 +75,9 @@ CASES: dict[str, Case] = {
     "decode8": lambda x: [ct.decode8(ct.encode8(x), x.dtype)],
     "micro_adam": _micro_adam,
     "rule_step": _rule_step,
+    "dense window": lambda x: _window(x, sparse=False),
+    "sparse window": lambda x: _window(x, sparse=True),
+    "slide_factor": _slide_factor,
 }
 
 

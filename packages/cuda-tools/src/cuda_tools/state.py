@@ -1,6 +1,7 @@
 """How an optimizer's state for one tensor is described, and handed to a kernel."""
 
-from collections.abc import Mapping, Sequence
+import collections
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,19 +19,36 @@ class TensorSpec(NamedTuple):
     length: int
     dtype: torch.dtype
     part: str
+    replicated: bool = False
+    """Whether all ranks hold the same tensor, even if the parameter is sharded."""
 
     @property
     def nbytes(self) -> int:
         return self.length * self.dtype.itemsize
 
 
-def allocate_state(specs: Mapping[str, TensorSpec], device: torch.device | str) -> State:
-    """Return the state before the first step."""
-    tensors = {
+def bytes_by_part(specs: Iterable[TensorSpec]) -> dict[str, int]:
+    usage: collections.Counter[str] = collections.Counter()
+    for spec in specs:
+        usage[spec.part] += spec.nbytes
+    return dict(usage)
+
+
+def allocate_tensors(specs: Mapping[str, TensorSpec], device: torch.device | str) -> State:
+    """Return zeros as the specs describe them."""
+    return {
         name: torch.zeros(spec.length, dtype=spec.dtype, device=device)
         for name, spec in specs.items()
     }
-    return {**tensors, "step": 0}
+
+
+def allocate_state(specs: Mapping[str, TensorSpec], device: torch.device | str) -> State:
+    """Return the state before the first step."""
+    return allocate_tensors(specs, device) | {"step": 0}
+
+
+def move_state(state: State, device: torch.device) -> None:
+    state.update({k: v.to(device) for k, v in state.items() if isinstance(v, torch.Tensor)})
 
 
 def finish_step(items: Sequence[Item]) -> None:

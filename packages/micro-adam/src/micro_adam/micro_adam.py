@@ -112,8 +112,7 @@ class MicroAdam(cuda_tools.KernelOptimizer[MicroAdamSettings]):
     def check_values(self, settings: MicroAdamSettings, state: State, length: int) -> None:
         window, error = settings.window(state, length), settings.error(state, length)
         window.validate()
-        if not window.values.isfinite().all():
-            raise ValueError("window_values holds a NaN or an infinity")
+        cuda_tools.checks.finite("window_values", window.values)
         if not ((error.lo <= error.hi) & (error.hi.float() - error.lo.float()).isfinite()).all():
             raise ValueError("error_lo and error_hi are not finite ranges")
 

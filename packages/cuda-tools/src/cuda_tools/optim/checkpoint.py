@@ -32,6 +32,33 @@ def require_same(what: str, saved: Any, current: Mapping[str, Any], remedy: str)
     raise ValueError(f"it has another {what}: {differences}. {remedy}")
 
 
+def require_version(saved: Any, current: int) -> None:
+    if saved != current:
+        raise ValueError(
+            f"it has format version {saved}, and this release reads version {current}; "
+            "upgrade the package"
+        )
+
+
+def require_layout(parameter: torch.Tensor, saved: Mapping[str, Any]) -> dict[str, int]:
+    """Return a parameter's layout, or raise if a state was saved for another."""
+    layout = sharding.layout(parameter)
+    require_same(
+        "shape or sharding",
+        saved.get("layout"),
+        layout,
+        "State follows the shards, so resume with the same model and world size.",
+    )
+    return layout
+
+
+def changed_options(built_for: Mapping[str, Any], options: Mapping[str, Any]) -> ValueError:
+    return ValueError(
+        f"the state was built for {built_for}, which cannot change to {options}; "
+        "set them back, or make a new optimizer"
+    )
+
+
 @contextlib.contextmanager
 def explained(attempt: str) -> Iterator[None]:
     """Turn whatever a malformed checkpoint causes into a CheckpointError."""
@@ -42,6 +69,17 @@ def explained(attempt: str) -> Iterator[None]:
         raise CheckpointError(f"{attempt}: {cause}") from error
 
 
+def stack_tensors(
+    parameter: torch.Tensor, state: State, largest: Mapping[str, TensorSpec]
+) -> State:
+    """Return a sharded parameter's state with DTensors. `largest` describes the largest shard's."""
+    return state | {
+        name: sharding.stack_shards(parameter, state[name], spec.nbytes)
+        for name, spec in largest.items()
+        if not spec.replicated
+    }
+
+
 def restore(
     parameter: torch.Tensor,
     saved: Mapping[str, Any],
@@ -50,20 +88,9 @@ def restore(
     counters: Sequence[str],
 ) -> State:
     """Return a checked copy of `saved` on the parameter's device."""
-    layout = sharding.layout(parameter)
-    require_same(
-        "shape or sharding",
-        saved.get("layout"),
-        layout,
-        "State follows the shards, so resume with the same model and world size.",
-    )
+    layout = require_layout(parameter, saved)
     require_same("state format", saved.get("options"), options, "Use the saved values.")
-    state: State = {}
-    for name, spec in specs.items():
-        try:
-            state[name] = _restore_tensor(parameter, saved.get(name), spec)
-        except ValueError as error:
-            raise ValueError(f"{name} does not fit: {error}") from None
+    state = restore_tensors(saved, specs, parameter.device, parameter)
     state |= {name: checks.integer(name, saved.get(name), 0, 1 << 62) for name in counters}
     state |= {"layout": layout, "options": dict(options)}
     if unknown := saved.keys() - state.keys():
@@ -71,14 +98,31 @@ def restore(
     return state
 
 
-def _restore_tensor(parameter: torch.Tensor, saved: Any, spec: TensorSpec) -> torch.Tensor:
+def restore_tensors(
+    saved: Mapping[str, Any],
+    specs: Mapping[str, TensorSpec],
+    device: torch.device,
+    parameter: torch.Tensor | None = None,
+) -> State:
+    """Return copies of the tensors that the specs describe, for this rank's shard of `parameter`."""
+    state: State = {}
+    for name, spec in specs.items():
+        try:
+            source = _checked_tensor(parameter, saved.get(name), spec)
+        except ValueError as error:
+            raise ValueError(f"{name} does not fit: {error}") from None
+        state[name] = torch.empty(spec.length, dtype=spec.dtype, device=device).copy_(source)
+    return state
+
+
+def _checked_tensor(parameter: torch.Tensor | None, saved: Any, spec: TensorSpec) -> torch.Tensor:
     if not isinstance(saved, torch.Tensor):
         raise ValueError("it is missing" if saved is None else "it is not a tensor")
-    if sharding.splits(parameter):
+    if parameter is not None and sharding.splits(parameter) and not spec.replicated:
         saved = sharding.unstack_shard(parameter, saved, spec.nbytes, spec.dtype)
     if saved.dtype != spec.dtype or saved.shape != (spec.length,):
         raise ValueError(
             f"it is {saved.dtype} of shape {list(saved.shape)}, "
             f"not {spec.dtype} of shape [{spec.length}]"
         )
-    return torch.empty(spec.length, dtype=spec.dtype, device=parameter.device).copy_(saved.detach())
+    return saved.detach()

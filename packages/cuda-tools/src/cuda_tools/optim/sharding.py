@@ -34,6 +34,27 @@ def local_gradient(parameter: Any) -> torch.Tensor:
     return part.wait() if hasattr(part, "wait") else part
 
 
+def refuse_flat_shard(owner: str, parameter: torch.Tensor) -> None:
+    """For methods that couple parameters: the first FSDP's shards look like whole tensors."""
+    if getattr(parameter, "_fsdp_flattened", False):
+        raise ValueError(
+            f"{owner} cannot work on the shards of FullyShardedDataParallel, which do not say "
+            "how they are split"
+        )
+
+
+def step_operands(parameter: torch.Tensor, number: int) -> tuple[torch.Tensor, torch.Tensor, int]:
+    """Return the local weight and gradient of a parameter about to be updated, and its stream."""
+    gradient = parameter.grad
+    if gradient is None or gradient.is_sparse:
+        raise RuntimeError("this optimizer needs dense gradients; give embeddings sparse=False")
+    if type(parameter) is torch.nn.Parameter or not is_distributed(parameter):
+        return parameter, gradient, number
+    torch.autograd.graph.increment_version(parameter)
+    stream = number + (shard_index(parameter) << SHARD_STREAM_SHIFT)
+    return local(parameter), local_gradient(parameter), stream
+
+
 @dataclasses.dataclass(frozen=True)
 class Split:
     """One mesh dimension along which a parameter is cut."""

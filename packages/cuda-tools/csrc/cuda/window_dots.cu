@@ -1,0 +1,197 @@
+// Storing a gradient in a window, and the dot products with its rows, in one pass.
+#include "cuda/batch.cuh"
+#include "cuda/dense_rows.cuh"
+#include "cuda/selection.cuh"
+
+namespace cuda_tools::CT_BACKEND {
+namespace {
+
+constexpr int kMostParts = 2048;
+
+struct PartArguments : DotsArguments {
+  Parts parts;
+  double* partial;  // [part][row]
+  int64_t spare_offset;
+};
+
+// Gives the tile and `stored` the gradient, added to what `stored` held if kAdded. Tensors start
+// anywhere in a block, so accesses are coalesced but single.
+template <bool kAdded, class T>
+CT_DEVICE void read_gradients(const DotsArguments& args, const Block& block, T* stored, Tile tile) {
+  uint32_t non_finite = 0;
+  args.gradients.for_each(block, [&](const Piece& piece, const Block& part, int offset) {
+    const auto read = [&](auto in_flight, auto gradient) {
+      for_packs<1, decltype(in_flight)::value>(
+          part.length,
+          [&](int i) { return make_float2(gradient(i), kAdded ? widen(stored[offset + i]) : 0); },
+          [&](int i, float2 fetched) {
+            float x = stored_gradient<T>(fetched.x, non_finite);
+            if (kAdded) x = round_to<T>(fetched.y + x);
+            tile[offset + i] = x;
+            stored[offset + i] = narrow<T>(x);
+          });
+    };
+    if (!piece.view.data) return read(Width<1>{}, [](int) { return 0.0f; });
+    with_dtype(piece.view.dtype, [&](auto tag) {
+      using G = decltype(tag);
+      if (!piece.view.contiguous()) {
+        return read(Width<1>{}, [&](int i) { return widen(piece.view.at<G>(part.begin + i)); });
+      }
+      const G* const source = static_cast<G*>(piece.view.data) + part.begin;
+      read(Width<8>{}, [source](int i) { return widen(source[i]); });
+    });
+  });
+  add_to_counter(args.non_finite, non_finite);
+}
+
+// Moves the largest elements from the error to the new row, and leaves only them in the tile.
+template <class T>
+CT_DEVICE void push_sparse_row(const DotsArguments& args, const Block& block, Tile tile,
+                               char* spare) {
+  const SparseRows& rows = args.rows;
+  T* const error = static_cast<T*>(args.error) + block.begin;
+  uint16_t* const offsets = rows.offsets + rows.start(block, args.row);
+  T* const values = static_cast<T*>(rows.values) + rows.start(block, args.row);
+  const Selector selector(tile, block.length, rows.kept_in(block), unused_bits(rows.dtype), spare);
+  read_gradients<true>(args, block, error, tile);
+  selector.pad();
+  __syncthreads();
+  selector.survey();
+  selector.select([&](int rank, int position) {
+    offsets[rank] = static_cast<uint16_t>(position);
+    values[rank] = narrow<T>(tile[position]);
+    error[position] = T{};
+  });
+  __syncthreads();
+  tile.clear(block.length);
+  __syncthreads();
+  for_threads(rows.kept_in(block), [&](int j) { tile[offsets[j]] = widen(values[j]); });
+  __syncthreads();
+}
+
+// A sparse row shares few positions with the others. So all threads mark the entries that meet a
+// non-zero of x, with coalesced reads, and then each adds the marked terms of a row.
+template <class T, class Vector>
+CT_DEVICE void sparse_dots(const DotsArguments& args, const Block& block, Vector x, uint32_t* marks,
+                           double* dots) {
+  const int k = args.rows.kept_in(block), entries = args.filled * k;
+  const uint16_t* const offsets = args.rows.offsets + args.rows.start(block);
+  const T* const values = static_cast<T*>(args.rows.values) + args.rows.start(block);
+  for_packs<1, 8>(
+      round_up(entries, kWarpSize), [&](int entry) { return offsets[lesser(entry, entries - 1)]; },
+      [&](int entry, uint16_t offset) {
+        const uint32_t word = __ballot_sync(kWholeWarp, x[clamp_offset(offset, block)] != 0);
+        if (lane_index() == 0) marks[entry / 32] = word;
+      });
+  __syncthreads();
+  for_threads(args.filled, [&](int row) {
+    double sum = dots[row];
+    for (int first = row * k, end = first + k; first < end; first = (first | 31) + 1) {
+      uint32_t word = marks[first / 32] >> first % 32 & positions_below(end, first);
+      for (; word; word &= word - 1) {
+        const int entry = first + __ffs(word) - 1;
+        sum += double{widen(values[entry])} * x[clamp_offset(offsets[entry], block)];
+      }
+    }
+    dots[row] = sum;
+  });
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, 6)
+    sparse_dots_kernel(const __grid_constant__ PartArguments args, Scratch scratch) {
+  const Tile tile{reinterpret_cast<float*>(scratch.get())};
+  char* const spare = scratch.get() + args.spare_offset;
+  uint32_t* const marks = reinterpret_cast<uint32_t*>(spare);
+  for (int64_t part = blockIdx.x; part < args.parts.count; part += gridDim.x) {
+    double* const dots = args.partial + part * args.filled;
+    for_threads(args.filled, [&](int row) { dots[row] = 0; });
+    const int64_t end = args.parts.first_block(part + 1);
+    for (int64_t index = args.parts.first_block(part); index < end; ++index) {
+      const Block block = args.rows.tiling.block(index);
+      if (args.vector) {
+        sparse_dots<T>(args, block, args.vector + block.begin, marks, dots);
+      } else {
+        push_sparse_row<T>(args, block, tile, spare);
+        sparse_dots<T>(args, block, tile, marks, dots);
+      }
+      __syncthreads();
+    }
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, 4)
+    dense_dots_kernel(const __grid_constant__ PartArguments args, Scratch scratch) {
+  const Tile tile{reinterpret_cast<float*>(scratch.get())};
+  double* const by_warp = reinterpret_cast<double*>(scratch.get() + args.spare_offset);
+  double* const sums = by_warp + warp_index() * args.filled;
+  for (int64_t part = blockIdx.x; part < args.parts.count; part += gridDim.x) {
+    for_threads(kWarps * args.filled, [&](int i) { by_warp[i] = 0; });
+    const int64_t end = args.parts.first_block(part + 1);
+    for (int64_t index = args.parts.first_block(part); index < end; ++index) {
+      const Block block = args.rows.tiling.block(index);
+      T* const newest = static_cast<T*>(args.rows.values) + args.rows.start(block, args.row);
+      if (!args.vector) read_gradients<false>(args, block, newest, tile);
+      __syncthreads();
+      double x[kColumns];
+#pragma unroll
+      for (int j = 0; j < kColumns; ++j) {
+        const int column = dense_column<T>(j);
+        x[j] = column >= block.length ? 0.0
+               : args.vector          ? args.vector[block.begin + column]
+                                      : tile[column];
+      }
+      for_dense_rows<T>(args.rows, block, args.filled, [&](int row, auto value) {
+        double sum = 0;
+#pragma unroll
+        for (int j = 0; j < kColumns; ++j) sum = fma(value(j), x[j], sum);
+        sum = warp_sum(sum);
+        if (lane_index() == 0) sums[row] += sum;
+      });
+      __syncthreads();
+    }
+    for_threads(args.filled, [&](int row) {
+      double sum = 0;
+      for (int warp = 0; warp < kWarps; ++warp) sum += by_warp[warp * args.filled + row];
+      args.partial[part * args.filled + row] = sum;
+    });
+    __syncthreads();
+  }
+}
+
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    add_parts_kernel(const __grid_constant__ PartArguments args, Scratch) {
+  const int row = blockIdx.x * kWarps + warp_index();
+  if (row >= args.filled) return;
+  double sum = 0;
+  for_strided<kWarpSize, 8>(lane_index(), static_cast<int>(args.parts.count),
+                            [&](int64_t part) { sum += args.partial[part * args.filled + row]; });
+  sum = warp_sum(sum);
+  if (lane_index() == 0) args.dots[row] += sum;
+}
+
+}  // namespace
+
+void window_dots(const Context& context, const DotsArguments& dots) {
+  const SparseRows& rows = dots.rows;
+  const Parts parts(rows.tiling.count, kMostParts);
+  PartArguments args{
+      dots, parts,
+      reinterpret_cast<double*>(context.allocate(parts.count * dots.filled * sizeof(double))),
+      Tile::bytes(rows.tiling.longest())};
+  if (!args.vector) {
+    args.gradients.pieces = upload(context, dots.gradients.pieces, dots.gradients.count);
+  }
+  const int64_t marks = 4 * divide_up(args.filled * rows.kept, 32);
+  const int64_t spare = rows.offsets ? greater(Selector::scratch_bytes(rows.kept), marks)
+                                     : kWarps * args.filled * int64_t{sizeof(double)};
+  const Launcher launcher(context, "window_dots");
+  const bool wide = rows.dtype == DType::float32;
+  launcher.run(rows.offsets ? (wide ? sparse_dots_kernel<float> : sparse_dots_kernel<BFloat16>)
+                            : (wide ? dense_dots_kernel<float> : dense_dots_kernel<BFloat16>),
+               args, parts.count, args.spare_offset + round_up<int64_t>(spare, 16));
+  launcher.run(add_parts_kernel, args, divide_up(args.filled, kWarps), 0);
+}
+
+}  // namespace cuda_tools::CT_BACKEND
