@@ -4,7 +4,7 @@ import dataclasses
 import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pydoc_data.topics import topics
 
 import torch
@@ -26,32 +26,39 @@ def reference_manual() -> tuple[str, str]:
     return "\n".join(passages[cut:]), "\n".join(passages[:cut])
 
 
+def random_windows(tokens: torch.Tensor, count: int, length: int) -> Iterator[torch.Tensor]:
+    """Yield the same batches every time."""
+    windows, generator = tokens.unfold(0, length, 1), torch.Generator().manual_seed(0)
+    while True:
+        yield windows[torch.randint(len(windows), (count,), generator=generator)]
+
+
 @dataclasses.dataclass
 class Run:
     losses: list[float]
+    elapsed: list[float]
     step_seconds: float
     state_bytes: int
 
 
 def train(
-    label: str,
+    label: str | None,
     loss_of: Loss,
     optimizer: torch.optim.Optimizer,
-    tokens: torch.Tensor,
+    batches: Iterator[torch.Tensor],
     steps: int,
-    batch_shape: tuple[int, int],
 ) -> Run:
-    """Train on the same random windows every time, with 5% warm-up and linear decay."""
+    """Train with 5% warm-up and linear decay, or until the loss overflows. A label shows progress."""
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / (0.05 * steps), 1 - step / steps)
     )
-    windows = tokens.unfold(0, batch_shape[1], 1)
-    generator = torch.Generator().manual_seed(0)
-    synchronize = torch.get_device_module(tokens.device).synchronize
-    losses, seconds = [], []
-    for _ in (progress := tqdm(range(steps), desc=label)):
-        loss = loss_of(windows[torch.randint(len(windows), batch_shape[:1], generator=generator)])
+    losses, elapsed, seconds, first = [], [], [], time.perf_counter()
+    for _ in (progress := tqdm(range(steps), desc=label, disable=not label)):
+        loss = loss_of(next(batches))
+        if not loss.isfinite():
+            break
         loss.backward()
+        synchronize = torch.get_device_module(loss.device).synchronize
         synchronize()
         start = time.perf_counter()
         optimizer.step()
@@ -60,10 +67,11 @@ def train(
         optimizer.zero_grad()
         schedule.step()
         losses.append(loss.item())
+        elapsed.append(time.perf_counter() - first)
         progress.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
     values = (value for state in optimizer.state.values() for value in state.values())
     state_bytes = sum(value.nbytes for value in values if isinstance(value, torch.Tensor))
-    return Run(losses, statistics.median(seconds), state_bytes)
+    return Run(losses, elapsed, statistics.median(seconds), state_bytes)
 
 
 @torch.no_grad()

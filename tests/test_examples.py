@@ -37,7 +37,7 @@ def test_the_demo_trains_and_draws(tmp_path):
     picture = tmp_path / "curves.png"
     table = python("examples/demo.py", "--steps", "30", "--picture", picture)
     losses = [float(loss) for loss in re.findall(r"^\w.*? (\d\.\d{3}) ", table, re.MULTILINE)]
-    assert len(losses) == 4
+    assert len(losses) == 5
     assert max(losses) < 5  # guessing bytes gives 5.5
     assert picture.read_bytes().startswith(b"\x89PNG")
 

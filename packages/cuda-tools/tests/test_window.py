@@ -150,10 +150,12 @@ def test_the_sliding_factor_equals_a_fresh_one(device, size):
 
 def test_damaged_offsets_stay_in_their_block(device):
     rows, error = empty_window(100, 2, (0.1, 4096), torch.float32, device)
-    rows.offsets[10], rows.values[10] = -1, 2
-    out = torch.zeros(100, dtype=torch.float64, device=device)
-    assert ct.add_rows(rows, out.new_ones(2), out).nonzero().item() == 99
-    assert ct.row_dots(rows, out).tolist() == [0, 4]
+    rows.offsets[10:], rows.values[10:] = -1, 2
+    padded = torch.zeros(70_000, dtype=torch.float64, device=device)
+    ct.add_rows(rows, padded.new_ones(2), padded[:100])
+    assert not padded[100:].any()
+    padded[100:] = math.nan
+    assert ct.row_dots(rows, padded[:100]).isfinite().all()
 
 
 def test_bad_arguments_change_nothing(device):

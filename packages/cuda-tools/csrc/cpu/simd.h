@@ -28,6 +28,7 @@ typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
 
 constexpr int kDoubleLanes = kLanes / 2;
 typedef double Doubles __attribute__((vector_size(4 * kLanes)));
+typedef double DoublePair __attribute__((vector_size(16)));
 typedef float HalfFloats __attribute__((vector_size(2 * kLanes)));
 
 template <class Pick, size_t... lane>
@@ -129,6 +130,20 @@ CT_INLINE Doubles load_doubles(const BFloat16* source) {
 #endif
 #else
   return Doubles{widen(source[0]), widen(source[1])};
+#endif
+}
+
+// Lanes 2 * which and the next, for a constant `which`.
+CT_INLINE DoublePair pair_of(Doubles x, [[maybe_unused]] int which) {
+#if defined(__AVX512F__)
+  return which == 0   ? _mm512_castpd512_pd128(x)
+         : which == 1 ? _mm512_extractf64x2_pd(x, 1)
+         : which == 2 ? _mm512_extractf64x2_pd(x, 2)
+                      : _mm512_extractf64x2_pd(x, 3);
+#elif defined(__AVX2__)
+  return which == 0 ? _mm256_castpd256_pd128(x) : _mm256_extractf128_pd(x, 1);
+#else
+  return x;
 #endif
 }
 

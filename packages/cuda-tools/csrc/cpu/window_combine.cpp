@@ -1,27 +1,10 @@
 // The weighted sum of a window's rows, formed in a float64 tile and applied from there.
 #include "cpu/blocks.h"
-#include "cpu/doubles.h"
+#include "cpu/wide_tile.h"
 #include "cpu/prefetch.h"
 
 namespace cuda_tools::CT_BACKEND {
 namespace {
-
-// Sparse rows are multiplied out about this many entries at a time, and then added one by one.
-constexpr int kListedEntries = 256;
-
-struct Layout {
-  int64_t sums, terms, positions, staging, bytes;
-
-  explicit Layout(const SparseRows& rows) {
-    const int entries = kListedEntries + rows.kept + 2 * kLanes;
-    Partition scratch;
-    sums = scratch.take(2 * tile_bytes(rows.tiling.longest()));
-    terms = scratch.take(entries * sizeof(double));
-    positions = scratch.take(entries * sizeof(int32_t));
-    staging = scratch.take(tile_bytes(rows.tiling.longest()));
-    bytes = scratch.size();
-  }
-};
 
 template <class T>
 [[gnu::noinline]] CT_FLATTEN void add_dense_rows(const CombineArguments& args, const Block& block,
@@ -36,43 +19,48 @@ template <class T>
       if (i % 8 == 0) prefetch_next_rows<count>(values, k, i);
       D sum = load_as<D>(sums + i);
 #pragma GCC unroll 4
-      for (int r = 0; r < count; ++r) sum += load_as<D>(values + r * k + i) * coefficients[r];
+      for (int r = 0; r < count.value; ++r) sum += load_as<D>(values + r * k + i) * coefficients[r];
       store_raw(sums + i, sum);
     });
   });
 }
 
+// Positions within a row are distinct, so two can share an addition. Offsets are fetched a turn
+// ahead, for the reason that `for_fetched` gives.
 template <class T>
 [[gnu::noinline]] CT_FLATTEN void add_sparse_rows(const CombineArguments& args, const Block& block,
-                                                  double* sums, double* terms, int32_t* positions,
-                                                  Stream weights) {
-  const int k = args.rows.kept_in(block);
+                                                  const WideTile sums, Stream weights) {
+  const int64_t k = args.rows.kept_in(block);
   const uint16_t* offsets = args.rows.offsets + args.rows.start(block);
   const T* values = static_cast<T*>(args.rows.values) + args.rows.start(block);
-  const Ints last = Ints{} + (block.length - 1);
-  for (int row = 0, listed; row < args.filled; offsets += listed, values += listed) {
-    for (listed = 0; row < args.filled && listed < kListedEntries; ++row, listed += k) {
-      // Whole vectors may run into the next rows, whose own turns overwrite the surplus.
-      const int length = lesser(round_up(k, kDoubleLanes), (args.rows.rows - row) * k);
-      const double coefficient = args.coefficients[row];
-      for_doubles(listed, listed + length, [&](int j, auto tag) {
-        store_raw(terms + j, load_as<decltype(tag)>(values + j) * coefficient);
-      });
+  const double* const coefficients = args.coefficients;
+  for (int row = 0, filled = args.filled; row < filled; ++row, offsets += k, values += k) {
+    const double coefficient = coefficients[row];
+    int64_t j = 0;
+    uint64_t next[2];
+    const auto fetch = [&](int64_t first) {
+      next[0] = sums.four(offsets + first), next[1] = sums.four(offsets + first + 4);
+    };
+    if (k >= 8) fetch(0);
+    for (; j + 8 <= k; j += 8) {
+      const uint64_t fours[2] = {next[0], next[1]};
+      fetch(lesser(j + 8, k - 8));
+      prefetch_line(reinterpret_cast<uintptr_t>(values + j) + 2048);
+      prefetch_line(reinterpret_cast<uintptr_t>(offsets + j) + 1024);
+      asm volatile("" ::: "memory");
+#pragma GCC unroll 4
+      for (int first = 0; first < 8; first += kDoubleLanes) {
+        const Doubles terms = load_doubles(values + j + first) * coefficient;
+#pragma GCC unroll 4
+        for (int lane = 0, i = first; lane < kDoubleLanes; lane += 2, i += 2) {
+          double &a = sums.at(fours[i / 4], i % 4), &b = sums.at(fours[i / 4], i % 4 + 1);
+          const DoublePair sum = DoublePair{a, b} + pair_of(terms, lane / 2);
+          a = sum[0], b = sum[1];
+        }
+      }
     }
-    for_vectors(0, listed, [&](int j, auto count) {
-      store_raw(positions + j,
-                lesser(Ints(widen_shorts(load_raw<Shorts>(offsets + j, count))), last));
-    });
-    uintptr_t ahead = 0;
-    for_fetched(
-        listed, [positions](int64_t j) { return int64_t{positions[j]}; },
-        [sums, terms](int64_t j, int64_t position) { sums[position] += terms[j]; },
-        [&] {
-          prefetch_line(reinterpret_cast<uintptr_t>(offsets + 1024) + ahead * 2);
-          prefetch_line(reinterpret_cast<uintptr_t>(values + 1024) + ahead * sizeof(T));
-          ahead += 8;
-          weights.tick();
-        });
+    for (; j < k; ++j) sums.at(offsets[j]) += widen(values[j]) * coefficient;
+    weights.tick();
   }
 }
 
@@ -92,26 +80,23 @@ template <class T>
   write_block<true>(piece.view, part, staging, step.stochastic ? &step.key : nullptr, next_weights);
 }
 
-void combine_block(const CombineArguments& args, const Block& block, const Layout& layout,
-                   char* scratch) {
-  double* const sums =
-      args.vector ? args.vector + block.begin : reinterpret_cast<double*>(scratch + layout.sums);
-  if (!args.vector) memset(sums, 0, block.length * sizeof(double));
+void combine_block(const CombineArguments& args, const Block& block, char* scratch) {
+  const WideTile sums(scratch, block.length);
+  sums.fill(args.vector ? args.vector + block.begin : nullptr);
   with_row_type(args.rows, [&](auto tag) {
     using T = decltype(tag);
-    if (!args.rows.offsets) return add_dense_rows<T>(args, block, sums);
-    Stream weights({sums, DType::float32, 0, {}, {}}, Block{}, 1);
-    if (!args.vector) {
-      const WeightPiece& piece = args.weights.at(block.begin + block.length / 2);
-      weights = Stream(piece.view, args.weights.overlap(piece, block),
-                       divide_up(args.filled * args.rows.kept_in(block), 8));
-    }
-    add_sparse_rows<T>(args, block, sums, reinterpret_cast<double*>(scratch + layout.terms),
-                       reinterpret_cast<int32_t*>(scratch + layout.positions), weights);
+    if (!args.rows.offsets) return add_dense_rows<T>(args, block, sums.data());
+    const WeightPiece none{}, &piece = args.vector ? none : args.weights.at(block.begin);
+    add_sparse_rows<T>(args, block, sums,
+                       Stream(piece.view, args.weights.overlap(piece, block), args.filled));
   });
-  if (args.vector) return;
+  if (args.vector) {
+    memcpy(args.vector + block.begin, sums.data(), block.length * sizeof(double));
+    return;
+  }
+  char* const staging = scratch + WideTile::bytes(block.length);
   args.weights.for_each(block, [&](const WeightPiece& piece, const Block& part, int offset) {
-    if (piece.view.data) descend(piece, part, sums + offset, scratch + layout.staging);
+    if (piece.view.data) descend(piece, part, sums.data() + offset, staging);
   });
 }
 
@@ -119,11 +104,11 @@ void combine_block(const CombineArguments& args, const Block& block, const Layou
 
 void window_combine(const Context& context, const CombineArguments& args) {
   const Tiling& tiling = args.rows.tiling;
-  const Layout layout(args.rows);
-  for_runs(context, tiling.count, layout.bytes, [&](int64_t first, int64_t last, char* scratch) {
+  const int64_t bytes = WideTile::bytes(tiling.longest()) + tile_bytes(tiling.longest());
+  for_runs(context, tiling.count, bytes, [&](int64_t first, int64_t last, char* scratch) {
     // The last runs come first, as the dot products have left them in the cache.
     for (int64_t index = tiling.count - last; index < tiling.count - first; ++index) {
-      combine_block(args, tiling.block(index), layout, scratch);
+      combine_block(args, tiling.block(index), scratch);
     }
   });
 }

@@ -1,5 +1,5 @@
 // Storing a gradient in a window, and the dot products with its rows, in one pass.
-#include "cpu/doubles.h"
+#include "cpu/wide_tile.h"
 #include "cpu/prefetch.h"
 #include "cpu/selection.h"
 
@@ -20,7 +20,7 @@ struct Layout {
     const int64_t entries = args.rows.offsets ? int64_t{args.filled} * args.rows.kept : 0;
     Partition scratch;
     tile = scratch.take(tile_bytes(length));
-    wide = scratch.take(2 * tile_bytes(length));
+    wide = scratch.take(WideTile::bytes(length));
     spare = scratch.take(Selector::scratch_bytes(length));
     masks = scratch.take(entries / 8 + 16);
     matches = scratch.take(4 * (entries / kEntriesPerMatch + 4));
@@ -39,7 +39,7 @@ class BlockDots {
         offsets_(args.rows.offsets ? args.rows.offsets + args.rows.start(block) : nullptr),
         values_(static_cast<T*>(args.rows.values) + args.rows.start(block)),
         tile_(reinterpret_cast<float*>(scratch + layout.tile)),
-        wide_(reinterpret_cast<double*>(scratch + layout.wide)),
+        wide_(scratch + layout.wide, block.length),
         spare_(scratch + layout.spare),
         masks_(reinterpret_cast<uint32_t*>(scratch + layout.masks)),
         matches_(reinterpret_cast<int32_t*>(scratch + layout.matches)),
@@ -48,13 +48,14 @@ class BlockDots {
   // Returns how many gradient elements were not finite.
   int64_t run() const {
     if (args_.vector) {
-      offsets_ ? sparse_dots(args_.vector + block_.begin) : dense_dots(args_.vector + block_.begin);
+      wide_.fill(args_.vector + block_.begin);
+offsets_ ? sparse_dots() : dense_dots();
       return 0;
     }
     if (!offsets_) {
       const int64_t non_finite = read_gradients<false>(values_ + args_.row * k_);
-      widen_tile(tile_, block_.length, wide_);
-      dense_dots(wide_);
+      widen_tile(tile_, block_.length, wide_.data());
+      dense_dots();
       return non_finite;
     }
     T* const error = static_cast<T*>(args_.error) + block_.begin;
@@ -65,9 +66,9 @@ class BlockDots {
     if constexpr (PositionSet::kAvailable) {
       if (block_.length <= PositionSet::kSize && dots_of_matches(chosen)) return non_finite;
     }
-    memset(wide_, 0, block_.length * sizeof(double));
-    for (int j = 0; j < k_; ++j) wide_[chosen[j]] = tile_[chosen[j]];
-    sparse_dots(wide_);
+    wide_.fill(nullptr);
+    for (int j = 0; j < k_; ++j) wide_.data()[chosen[j]] = tile_[chosen[j]];
+    sparse_dots();
     return non_finite;
   }
 
@@ -142,25 +143,34 @@ class BlockDots {
     return true;
   }
 
-  [[gnu::noinline]] CT_FLATTEN void sparse_dots(const double* x) const {
+  [[gnu::noinline]] CT_FLATTEN void sparse_dots() const {
     const int64_t k = k_;
-    const Block block = block_;
+    const WideTile x = wide_;
     for_row_groups<4>(args_.filled, [&](int row, auto count) {
       const uint16_t* const offsets = offsets_ + row * k;
       const T* const values = values_ + row * k;
       double sums[count];
       for (int r = 0; r < count; ++r) sums[r] = dots_[row + r];
-      for (int64_t j = 0; j < k; ++j) {
+      int64_t j = 0;
+      for (; j + 4 <= k; j += 4) {
+        prefetch_line(reinterpret_cast<uintptr_t>(values + count * j) + 2048);
+        prefetch_line(reinterpret_cast<uintptr_t>(offsets + count * j) + 1024);
 #pragma GCC unroll 4
-        for (int r = 0; r < count; ++r) {
-          sums[r] += widen(values[r * k + j]) * x[clamp_offset(offsets[r * k + j], block)];
+        for (int r = 0; r < count.value; ++r) {
+          const uint64_t four = x.four(offsets + r * k + j);
+#pragma GCC unroll 4
+          for (int i = 0; i < 4; ++i) sums[r] += widen(values[r * k + j + i]) * x.at(four, i);
         }
+      }
+      for (; j < k; ++j) {
+        for (int r = 0; r < count; ++r) sums[r] += widen(values[r * k + j]) * x.at(offsets[r * k + j]);
       }
       for (int r = 0; r < count; ++r) dots_[row + r] = sums[r];
     });
   }
 
-  [[gnu::noinline]] CT_FLATTEN void dense_dots(const double* x) const {
+  [[gnu::noinline]] CT_FLATTEN void dense_dots() const {
+const double* const x = wide_.data();
     const int64_t k = k_;
     for_row_groups<4>(args_.filled, [&](int row, auto count) {
       const T* const values = values_ + row * k;
@@ -179,7 +189,7 @@ class BlockDots {
   const uint16_t* const offsets_;
   T* const values_;
   float* const tile_;
-  double* const wide_;
+  const WideTile wide_;
   char* const spare_;
   uint32_t* const masks_;
   int32_t* const matches_;

@@ -1,7 +1,7 @@
 """A window of recent gradients: one pass to add a row and take dot products, one to combine rows.
 
 Products and sums are float64. Only the first `filled` rows, or as many as have coefficients, are
-read. Offsets are clamped to their blocks, and not validated.
+read. Offsets are not validated, but a damaged one cannot reach beyond its block.
 """
 
 from collections.abc import Sequence
