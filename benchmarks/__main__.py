@@ -10,7 +10,14 @@ os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the memory profiler would anno
 import torch
 
 import cuda_tools
-from benchmarks import bench_blocks, bench_eight_bit, bench_galore, bench_mfac, bench_micro_adam
+from benchmarks import (
+    bench_blocks,
+    bench_eight_bit,
+    bench_galore,
+    bench_lkf,
+    bench_mfac,
+    bench_micro_adam,
+)
 from benchmarks.harness import Options
 from benchmarks.models import SHAPES
 
@@ -22,6 +29,7 @@ BENCHMARKS = {
     "backward-memory": bench_galore.backward_memory,
     "mfac": bench_mfac.step,
     "mfac-scaling": bench_mfac.scaling,
+    "lkf": bench_lkf.step,
     "blocks": bench_blocks.blocks,
 }
 

@@ -12,8 +12,7 @@ Shapes = list[tuple[int, ...]]
 
 def _gpt2(layers: int, width: int = 768) -> Shapes:
     norm = [(width,), (width,)]
-    products = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
-    layer = [shape for rows, columns in products for shape in ((rows, columns), (columns,))]
+    layer = _layers((width, 3 * width), (width, width), (width, 4 * width), (4 * width, width))
     return [(50257, width), (1024, width), *(2 * norm + layer) * layers, *norm]
 
 
@@ -46,6 +45,10 @@ def _resnet50() -> Shapes:
     return _resnet(convolutions, 2048)
 
 
+def _layers(*products: tuple[int, int]) -> Shapes:
+    return [shape for product in products for shape in (product, product[1:])]
+
+
 SHAPES: dict[str, Shapes] = {
     "distilgpt2": _gpt2(6),
     "gpt2": _gpt2(12),
@@ -55,6 +58,8 @@ SHAPES: dict[str, Shapes] = {
     "resnet50-channels-last": _resnet50(),
     "mlp-2m": [(511, 512), (511,)] * 8,
     "mlp-20m": [(511, 512), (511,)] * 80,
+    "potential": _layers((1, 25), (25, 25), (25, 25), (400, 50), (50, 50), (50, 50), (50, 1)),
+    "small-potential": _layers((12, 24), (24, 24), (24, 1)),
     "2048x2048": [(2048, 2048)],
     "tiny-tensors": [(100 + n,) for n in range(1000)],
 }

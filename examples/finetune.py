@@ -4,7 +4,7 @@ import argparse
 from functools import partial
 
 import torch
-from training import held_out_loss, reference_manual, train
+from training import held_out_loss, random_windows, reference_manual, train
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from micro_adam import MicroAdam
@@ -49,9 +49,8 @@ def main() -> None:
             model = pretrained().train()
             optimizer = OPTIMIZERS[name](model.parameters(), lr=rate)
             label = f"{name}, lr {rate:g}"
-            run = train(
-                label, partial(loss_of, model), optimizer, tokens, args.steps, (BATCH, LENGTH)
-            )
+            batches = random_windows(tokens, BATCH, LENGTH)
+            run = train(label, partial(loss_of, model), optimizer, batches, args.steps)
             losses[rate] = evaluate(model)
             print(f"{label}: held-out loss {losses[rate]:.3f}", flush=True)
         best = min(losses, key=losses.__getitem__)

@@ -11,7 +11,9 @@ import torch
 from sparse_mfac import DenseMFAC, SparseMFAC
 
 
-def mfac(kind: type, model: torch.nn.Module, m: int, rate: float, **options: float) -> torch.optim.Optimizer:
+def mfac(
+    kind: type, model: torch.nn.Module, m: int, rate: float, **options: float
+) -> torch.optim.Optimizer:
     return kind(model.parameters(), lr=rate / m, m=m, **options)
 
 

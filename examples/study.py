@@ -44,7 +44,9 @@ def sweep(task: Task, name: str, make: Make, **grid: Sequence[object]) -> None:
     for values in itertools.product(*(grid[key] for key in outer)):
         row = dict(zip(outer, values, strict=True))
         points = (row | {last: value} for value in grid[last])
-        results = (attempt(task, lambda model, point=point: make(model, **point)) for point in points)
+        results = (
+            attempt(task, lambda model, point=point: make(model, **point)) for point in points
+        )
         print(row, *(f"{result.held_out_loss:7.3f}" for result in results), flush=True)
 
 
@@ -73,7 +75,9 @@ def compare(studies: Sequence[tuple[Task, Mapping[str, Make]]], seeds: int, path
             losses, run = [result.held_out_loss for result in results], results[0].run
             seconds = statistics.median(result.run.elapsed[-1] for result in results)
             spread = max(losses) - min(losses)
-            print(f"{name:44}{statistics.mean(losses):14.3f}{spread:8.3f}{seconds:9.1f}", flush=True)
+            print(
+                f"{name:44}{statistics.mean(losses):14.3f}{spread:8.3f}{seconds:9.1f}", flush=True
+            )
             draw(by_step, run, range(len(run.losses)), name)
             draw(by_time, run, run.elapsed, name)
             finals.append(statistics.mean(run.losses[-20:]))

@@ -10,6 +10,7 @@ void bind_rule_step(nb::module_& module);
 void bind_micro_adam(nb::module_& module);
 void bind_sparse_rows(nb::module_& module);
 void bind_window(nb::module_& module);
+void bind_packed(nb::module_& module);
 }  // namespace cuda_tools
 
 NB_MODULE(_core, module) {
@@ -29,4 +30,5 @@ NB_MODULE(_core, module) {
   bind_micro_adam(module);
   bind_sparse_rows(module);
   bind_window(module);
+  bind_packed(module);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/micro_adam.h"
+#include "common/packed.h"
 #include "common/window.h"
 
 namespace cuda_tools {
@@ -62,6 +63,9 @@ struct MicroAdamArguments {
   X(window_dots, const Context&, const DotsArguments&)       \
   X(window_combine, const Context&, const CombineArguments&) \
   X(slide_factor, const Context&, const FactorArguments&)    \
+  X(packed_matvec, const Context&, const MatvecArguments&)       \
+  X(packed_downdate, const Context&, const PackedMatrix&)       \
+  X(kalman_update, const Context&, const KalmanArguments&)       \
   X(micro_adam, const Context&, const MicroAdamArguments&, Pass)
 
 struct Backend {

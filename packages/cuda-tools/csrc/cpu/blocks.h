@@ -20,8 +20,8 @@ void for_runs(const Context& context, int64_t blocks, int64_t scratch_bytes, Bod
   const int threads =
       static_cast<int>(lesser<int64_t>(context.threads, divide_up<int64_t>(blocks, 4)));
   const int64_t run = lesser<int64_t>(divide_up<int64_t>(blocks, 4 * threads), 128);
-  const int64_t stride = round_up<int64_t>(scratch_bytes, 4096) + 64;
-  char* const scratch = context.allocate(threads * stride);
+  const int64_t stride = scratch_bytes ? round_up<int64_t>(scratch_bytes, 4096) + 64 : 0;
+  char* const scratch = scratch_bytes ? context.allocate(threads * stride) : nullptr;
 #pragma omp parallel for num_threads(threads) schedule(dynamic) if (threads > 1)
   for (int64_t first = 0; first < blocks; first += run) {
     body(first, lesser(first + run, blocks), scratch + omp_get_thread_num() * stride);

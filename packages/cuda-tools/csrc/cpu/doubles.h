@@ -50,6 +50,15 @@ CT_INLINE void add_sums(int begin, int end, double* totals, Term&& term, Tick&& 
   }
 }
 
+CT_INLINE double dot(const double* a, const double* b, int begin, int end) {
+  double sum = 0;
+  const auto term = [&](int, int i, auto tag) {
+    return load_as<decltype(tag)>(a + i) * load_as<decltype(tag)>(b + i);
+  };
+  add_sums<1>(begin, end, &sum, term, [](int) {});
+  return sum;
+}
+
 // Calls body(first, a constant count) for groups of kGroup rows, then for each row left.
 template <int kGroup, class Body>
 CT_INLINE void for_row_groups(int rows, Body&& body) {

@@ -41,10 +41,7 @@ CT_FLATTEN void slide_factor(const Context& context, const FactorArguments& args
     const int slot = args.slot(age);
     const double* const entries = args.factor_row(slot);
     double sum = entries[row] * solution[row];
-    const auto term = [&](int, int i, auto tag) {
-      return load_as<decltype(tag)>(entries + i) * load_as<decltype(tag)>(solution + i);
-    };
-    for_younger(slot, [&](int begin, int end) { add_sums<1>(begin, end, &sum, term, [](int) {}); });
+    for_younger(slot, [&](int begin, int end) { sum += dot(entries, solution, begin, end); });
     solution[slot] = -sum / entries[slot];
   }
 }

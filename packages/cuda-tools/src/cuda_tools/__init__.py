@@ -12,10 +12,19 @@ from cuda_tools.matmul import matmul
 from cuda_tools.micro_adam import micro_adam_step
 from cuda_tools.micro_adam_format import MicroAdamSettings
 from cuda_tools.optim import checkpoint, sharding
+from cuda_tools.optim.balance import balance
 from cuda_tools.optim.base import CheckedOptimizer, SavedState
 from cuda_tools.optim.checkpoint import CheckpointError
 from cuda_tools.optim.non_finite import NonFiniteGradientWarning, NonFiniteReport
 from cuda_tools.optim.per_parameter import KernelOptimizer, Work
+from cuda_tools.packed import kalman_update, packed_downdate, packed_matvec
+from cuda_tools.packed_format import (
+    KalmanSettings,
+    PackedSymmetric,
+    pack_triangle,
+    triangle_length,
+    unpack_triangle,
+)
 from cuda_tools.reference.window import refactor, solve_factored
 from cuda_tools.rule_format import RuleSettings, rule_state_specs
 from cuda_tools.rule_step import read_rule_state, rule_step, write_rule_state
@@ -42,11 +51,13 @@ __all__ = [
     "DescentSettings",
     "FallbackWarning",
     "Item",
+    "KalmanSettings",
     "KernelOptimizer",
     "MicroAdamSettings",
     "Move",
     "NonFiniteGradientWarning",
     "NonFiniteReport",
+    "PackedSymmetric",
     "Piece",
     "RuleSettings",
     "SavedState",
@@ -57,6 +68,7 @@ __all__ = [
     "add_rows",
     "allocate_state",
     "allocate_tensors",
+    "balance",
     "block_topk",
     "bytes_by_part",
     "checkpoint",
@@ -70,9 +82,13 @@ __all__ = [
     "encode8",
     "entries_per_row",
     "gather_rows",
+    "kalman_update",
     "matmul",
     "micro_adam_step",
     "move_state",
+    "pack_triangle",
+    "packed_downdate",
+    "packed_matvec",
     "push_row",
     "read_rule_state",
     "refactor",
@@ -84,6 +100,8 @@ __all__ = [
     "sharding",
     "slide_factor",
     "solve_factored",
+    "triangle_length",
+    "unpack_triangle",
     "use_cpu_backend",
     "write_rule_state",
 ]

@@ -21,14 +21,26 @@ def integer(name: str, value: Any, least: int, most: int) -> int:
     return int(value)
 
 
+def _unwrapped(value: Any) -> Any:
+    single = type(value) is not float and isinstance(value, torch.Tensor) and value.numel() == 1
+    return value.item() if single else value
+
+
 def real(name: str, value: Any, least: float = 0, below: float = _TOO_LARGE) -> float:
     """Return a number or one-element tensor as a float, or raise unless it is in the range."""
-    if type(value) is not float and isinstance(value, torch.Tensor) and value.numel() == 1:
-        value = value.item()
+    value = _unwrapped(value)
     if not isinstance(value, float | numbers.Real) or not least <= float(value) < below:
         raise ValueError(
             f"{name} must be a number, at least {least} and below {below}, not {value!r}"
         )
+    return float(value)
+
+
+def positive(name: str, value: Any, most: float = _TOO_LARGE) -> float:
+    """As `real`, for a number above zero and up to `most`."""
+    value = _unwrapped(value)
+    if not isinstance(value, float | numbers.Real) or not 0 < float(value) <= most:
+        raise ValueError(f"{name} must be a number above 0 and at most {most}, not {value!r}")
     return float(value)
 
 

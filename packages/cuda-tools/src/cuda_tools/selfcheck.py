@@ -65,6 +65,20 @@ def _slide_factor(x: torch.Tensor) -> list[torch.Tensor]:
     return [solution.half()]  # the reference decomposes afresh, and so rounds otherwise
 
 
+def _kalman(x: torch.Tensor) -> list[torch.Tensor]:
+    # Small integers again, up to the gain.
+    vectors = x[:, :1301].mul(4).round().double()
+    low_rank, measurement = vectors[1:, :-1].contiguous(), vectors[0]
+    packed = ct.PackedSymmetric.identity([(0, 1100), (1100, 200)], 1300, 1e6, device=x.device)
+    ct.packed_downdate(packed, low_rank)
+    product = ct.packed_matvec(packed, measurement[:-1], low_rank)
+    scalars, skipped = measurement.new_tensor([0.5, 2]), x.new_zeros((), dtype=torch.int64)
+    ct.kalman_update(
+        measurement, product, low_rank[0], scalars, skipped, ct.KalmanSettings(2, 0.5, 3)
+    )
+    return [packed.values, product, low_rank.float(), scalars]
+
+
 CASES: dict[str, Case] = {
     "block_topk": lambda x: [_rows(x).positions(), _rows(x).values],
     "gather_rows": lambda x: [ct.gather_rows(x[0], _rows(x)).values],
@@ -78,6 +92,7 @@ CASES: dict[str, Case] = {
     "dense window": lambda x: _window(x, sparse=False),
     "sparse window": lambda x: _window(x, sparse=True),
     "slide_factor": _slide_factor,
+    "packed, kalman": _kalman,
 }
 
 

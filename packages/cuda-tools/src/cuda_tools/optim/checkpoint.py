@@ -93,9 +93,13 @@ def restore(
     state = restore_tensors(saved, specs, parameter.device, parameter)
     state |= {name: checks.integer(name, saved.get(name), 0, 1 << 62) for name in counters}
     state |= {"layout": layout, "options": dict(options)}
-    if unknown := saved.keys() - state.keys():
-        raise ValueError(f"it has entries that this optimizer would drop: {sorted(unknown)}")
+    require_known(saved, state)
     return state
+
+
+def require_known(saved: Mapping[str, Any], restored: Mapping[str, Any]) -> None:
+    if unknown := saved.keys() - restored.keys():
+        raise ValueError(f"it has entries that this optimizer would drop: {sorted(unknown)}")
 
 
 def restore_tensors(
@@ -107,15 +111,22 @@ def restore_tensors(
     """Return copies of the tensors that the specs describe, for this rank's shard of `parameter`."""
     state: State = {}
     for name, spec in specs.items():
-        try:
-            source = _checked_tensor(parameter, saved.get(name), spec)
-        except ValueError as error:
-            raise ValueError(f"{name} does not fit: {error}") from None
+        source = checked_tensor(saved, name, spec, parameter)
         state[name] = torch.empty(spec.length, dtype=spec.dtype, device=device).copy_(source)
     return state
 
 
-def _checked_tensor(parameter: torch.Tensor | None, saved: Any, spec: TensorSpec) -> torch.Tensor:
+def checked_tensor(
+    saved: Mapping[str, Any], name: str, spec: TensorSpec, parameter: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Return one of them, not as a copy."""
+    try:
+        return _own_part(parameter, saved.get(name), spec)
+    except ValueError as error:
+        raise ValueError(f"{name} does not fit: {error}") from None
+
+
+def _own_part(parameter: torch.Tensor | None, saved: Any, spec: TensorSpec) -> torch.Tensor:
     if not isinstance(saved, torch.Tensor):
         raise ValueError("it is missing" if saved is None else "it is not a tensor")
     if parameter is not None and sharding.splits(parameter) and not spec.replicated:

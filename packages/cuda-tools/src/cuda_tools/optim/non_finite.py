@@ -12,7 +12,10 @@ class NonFiniteGradientWarning(RuntimeWarning):
 class NonFiniteReport:
     """Counters that kernels add to, one per device, and the warning when they have grown."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self, what: str = "gradient elements were NaN or infinite and counted as zero"
+    ) -> None:
+        self._what = what
         self._counters: dict[torch.device, tuple[torch.Tensor, torch.Tensor]] = {}
         self._reported = 0
 
@@ -36,8 +39,7 @@ class NonFiniteReport:
         if total > self._reported:
             new, self._reported = total - self._reported, total
             warnings.warn(
-                f"{new} gradient elements were NaN or infinite and counted as zero "
-                f"({total} so far)",
+                f"{new} {self._what} ({total} so far)",
                 NonFiniteGradientWarning,
                 stacklevel=2,
             )

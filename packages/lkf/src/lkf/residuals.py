@@ -1,0 +1,41 @@
+"""Turning a batch of residuals into one measurement."""
+
+import torch
+
+
+def differentiable(prediction: torch.Tensor) -> torch.Tensor:
+    if not prediction.requires_grad:
+        raise ValueError("the prediction has no graph; compute it with gradients enabled")
+    return prediction
+
+
+def label_for(prediction: torch.Tensor, label: torch.Tensor, name: str) -> torch.Tensor:
+    """Return a label in its prediction's shape. It is never broadcast."""
+    agrees = (
+        label.shape[:1] == prediction.shape[:1]
+        or label.squeeze().shape == prediction.squeeze().shape
+    )
+    if not agrees or label.numel() != prediction.numel() or not label.numel():
+        raise ValueError(
+            f"{name} has the shape {list(label.shape)} and the prediction {list(prediction.shape)}; "
+            "they must hold the same entries, and at least one"
+        )
+    return label.detach().reshape(prediction.shape).to(prediction.device)
+
+
+def backward(
+    optimizer: torch.optim.Optimizer,
+    outputs: torch.Tensor,
+    residual: torch.Tensor,
+    weight: float | torch.Tensor = 1,
+) -> torch.Tensor:
+    """Set the gradients to those of sum(weight * sign(residual) * outputs). Return sum(|residual|).
+
+    A residual of zero counts as positive.
+    """
+    trainable = [p for p in optimizer.param_groups[0]["params"] if p.requires_grad]
+    for parameter in trainable:
+        parameter.grad = None
+    signs = (residual < 0).to(outputs.dtype).mul_(-2).add_(1).mul_(weight)
+    differentiable(outputs).backward(signs, inputs=trainable)
+    return torch.linalg.vector_norm(residual, 1, dtype=torch.float64)  # type: ignore[no-any-return]
