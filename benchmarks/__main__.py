@@ -14,6 +14,7 @@ from benchmarks import (
     bench_blocks,
     bench_eight_bit,
     bench_galore,
+    bench_kfac,
     bench_lkf,
     bench_mfac,
     bench_micro_adam,
@@ -30,6 +31,8 @@ BENCHMARKS = {
     "mfac": bench_mfac.step,
     "mfac-scaling": bench_mfac.scaling,
     "lkf": bench_lkf.step,
+    "kfac": bench_kfac.step,
+    "kfac-traffic": bench_kfac.traffic,
     "blocks": bench_blocks.blocks,
 }
 
@@ -59,4 +62,5 @@ def main() -> None:
         BENCHMARKS[name](options)
 
 
-main()
+if __name__ == "__main__":
+    main()

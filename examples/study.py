@@ -12,6 +12,8 @@ from matplotlib.figure import Figure
 from tasks import Task
 from training import Run, train
 
+from kfac_dist import KFACPreconditioner
+
 Make = Callable[..., torch.optim.Optimizer]
 """Takes a model and keyword options."""
 
@@ -22,6 +24,14 @@ def sgd(model: torch.nn.Module, lr: float) -> torch.optim.Optimizer:
 
 def adamw(model: torch.nn.Module, lr: float) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), lr, weight_decay=0, fused=True)
+
+
+def kfac(model: torch.nn.Module, lr: float, **options: object) -> torch.optim.Optimizer:
+    """Return SGD with momentum, whose step preconditions first."""
+    optimizer = sgd(model, lr)
+    optimizer.preconditioner = KFACPreconditioner(model, optimizer=optimizer, **options)
+    optimizer.register_step_pre_hook(lambda stepping, *_: stepping.preconditioner.step())
+    return optimizer
 
 
 @dataclasses.dataclass

@@ -71,6 +71,8 @@ def train(
         progress.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
     values = (value for state in optimizer.state.values() for value in state.values())
     state_bytes = sum(value.nbytes for value in values if isinstance(value, torch.Tensor))
+    if hasattr(optimizer, "preconditioner"):
+        state_bytes += sum(optimizer.preconditioner.memory_usage().values())
     return Run(losses, elapsed, statistics.median(seconds), state_bytes)
 
 

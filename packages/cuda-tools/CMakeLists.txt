@@ -62,6 +62,7 @@ endfunction()
 function(add_cpu_level name)
   add_backend(${name} ${cpu_sources})
   target_compile_options(${name} PRIVATE ${ARGN})
+  target_compile_definitions(${name} PRIVATE CT_CPU_LEVEL)
   target_link_libraries(${name} PUBLIC OpenMP::OpenMP_CXX)
 endfunction()
 

@@ -11,6 +11,8 @@ void bind_micro_adam(nb::module_& module);
 void bind_sparse_rows(nb::module_& module);
 void bind_window(nb::module_& module);
 void bind_packed(nb::module_& module);
+void bind_symmetric(nb::module_& module);
+void bind_threads(nb::module_& module);
 }  // namespace cuda_tools
 
 NB_MODULE(_core, module) {
@@ -30,5 +32,7 @@ NB_MODULE(_core, module) {
   bind_micro_adam(module);
   bind_sparse_rows(module);
   bind_window(module);
+  bind_symmetric(module);
+  bind_threads(module);
   bind_packed(module);
 }

@@ -10,7 +10,8 @@ class Matrix {
  public:
   Matrix(const Call& call, nb::handle packed, nb::handle low_rank) {
     const auto length = nb::cast<int64_t>(packed.attr("length"));
-    require(length >= 0 && length <= kLongestVector, "a packed matrix cannot have ", length, " rows");
+    require(length >= 0 && length <= kLongestVector, "a packed matrix cannot have ", length,
+            " rows");
     int64_t end = 0, entries = 0;
     for (nb::handle block : nb::object(packed.attr("blocks"))) {
       const auto start = nb::cast<int64_t>(block[0]), size = nb::cast<int64_t>(block[1]);
@@ -43,8 +44,9 @@ void packed_matvec(nb::tuple options, nb::handle packed, nb::handle x, nb::handl
   const MatvecArguments args{matrix.view, vector.array<double>(matrix.view.length),
                              call.tensor(out, "out").array<double>(matrix.view.length)};
   if (matrix.view.count == 0) return;
-  call.run(
-      [&](const Backend& backend, const Context& context) { backend.packed_matvec(context, args); });
+  call.run([&](const Backend& backend, const Context& context) {
+    backend.packed_matvec(context, args);
+  });
 }
 
 void packed_downdate(nb::tuple options, nb::handle packed, nb::handle low_rank) {
@@ -71,8 +73,9 @@ void kalman_update(nb::tuple options, nb::handle measurement, nb::handle product
                              nb::cast<double>(settings[0]),
                              nb::cast<double>(settings[1]),
                              nb::cast<double>(settings[2])};
-  call.run(
-      [&](const Backend& backend, const Context& context) { backend.kalman_update(context, args); });
+  call.run([&](const Backend& backend, const Context& context) {
+    backend.kalman_update(context, args);
+  });
 }
 
 }  // namespace

@@ -87,6 +87,11 @@ void Tensor::require_alignment() const {
           " is not aligned to its element size; clone it");
 }
 
+int64_t Tensor::size(int dim) const {
+  require(tensor_.ndim >= -dim, name_, " must have at least ", -dim, " dimensions");
+  return tensor_.shape[tensor_.ndim + dim];
+}
+
 bool Tensor::same_shape(const Tensor& other) const {
   return std::equal(tensor_.shape, tensor_.shape + tensor_.ndim, other.tensor_.shape,
                     other.tensor_.shape + other.tensor_.ndim);

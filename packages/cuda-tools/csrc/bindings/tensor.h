@@ -48,6 +48,8 @@ class Tensor {
   const char* name() const { return name_; }
   Device device() const { return {tensor_.device.device_type, tensor_.device.device_id}; }
   int64_t length() const { return length_; }
+  // For a dimension counted from the end, as -1, -2 and so on.
+  int64_t size(int dim) const;
   bool same_shape(const Tensor& other) const;
   std::string shape() const;
 

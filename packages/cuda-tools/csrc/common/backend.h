@@ -3,6 +3,7 @@
 
 #include "common/micro_adam.h"
 #include "common/packed.h"
+#include "common/patch_gram.h"
 #include "common/window.h"
 
 namespace cuda_tools {
@@ -51,26 +52,40 @@ struct MicroAdamArguments {
   int64_t* non_finite;  // a counter on the tensors' device
 };
 
-#define CT_OPERATIONS(X)                                     \
-  X(block_topk, const Context&, const TopKArguments&)        \
-  X(gather_rows, const Context&, const GatherArguments&)     \
-  X(scatter_rows, const Context&, const ScatterArguments&)   \
-  X(encode4, const Context&, const CodecArguments&, Pass)    \
-  X(decode4, const Context&, const CodecArguments&)          \
-  X(encode8, const Context&, const Codec8Arguments&)         \
-  X(decode8, const Context&, const Codec8Arguments&)         \
-  X(rule_step, const Context&, const RuleArguments&)         \
-  X(window_dots, const Context&, const DotsArguments&)       \
-  X(window_combine, const Context&, const CombineArguments&) \
-  X(slide_factor, const Context&, const FactorArguments&)    \
-  X(packed_matvec, const Context&, const MatvecArguments&)       \
-  X(packed_downdate, const Context&, const PackedMatrix&)       \
-  X(kalman_update, const Context&, const KalmanArguments&)       \
+// Only the matrix's lower triangle is read. The values ascend, and the vectors are columns.
+struct EighArguments {
+  const float* matrix;
+  float *values, *vectors;
+  int32_t size;
+};
+
+#define CT_OPERATIONS(X)                                      \
+  X(block_topk, const Context&, const TopKArguments&)         \
+  X(gather_rows, const Context&, const GatherArguments&)      \
+  X(scatter_rows, const Context&, const ScatterArguments&)    \
+  X(encode4, const Context&, const CodecArguments&, Pass)     \
+  X(decode4, const Context&, const CodecArguments&)           \
+  X(encode8, const Context&, const Codec8Arguments&)          \
+  X(decode8, const Context&, const Codec8Arguments&)          \
+  X(rule_step, const Context&, const RuleArguments&)          \
+  X(window_dots, const Context&, const DotsArguments&)        \
+  X(window_combine, const Context&, const CombineArguments&)  \
+  X(slide_factor, const Context&, const FactorArguments&)     \
+  X(packed_matvec, const Context&, const MatvecArguments&)    \
+  X(packed_downdate, const Context&, const PackedMatrix&)     \
+  X(kalman_update, const Context&, const KalmanArguments&)    \
+  X(copy_triangles, const Context&, const TriangleArguments&) \
   X(micro_adam, const Context&, const MicroAdamArguments&, Pass)
+
+// These are null on a GPU, where cuBLAS and cuSOLVER serve.
+#define CT_CPU_OPERATIONS(X)                               \
+  X(patch_gram, const Context&, const PatchGramArguments&) \
+  X(eigh, const Context&, const EighArguments&)
 
 struct Backend {
 #define CT_MEMBER(name, ...) void (*name)(__VA_ARGS__);
   CT_OPERATIONS(CT_MEMBER)
+  CT_CPU_OPERATIONS(CT_MEMBER)
 #undef CT_MEMBER
 };
 
@@ -79,6 +94,7 @@ struct Backend {
 namespace CT_BACKEND {
 #define CT_DECLARATION(name, ...) void name(__VA_ARGS__);
 CT_OPERATIONS(CT_DECLARATION)
+CT_CPU_OPERATIONS(CT_DECLARATION)
 #undef CT_DECLARATION
 }  // namespace CT_BACKEND
 #endif

@@ -36,6 +36,29 @@ struct MatvecArguments {
   double* out;
 };
 
+// Either adds weight times the lower triangles of square matrices to packed ones, or fills both
+// halves of the matrices from them.
+struct TriangleArguments {
+  void *matrices, *triangles;
+  bool is_double, packs;
+  int64_t count;
+  int32_t size;
+  double weight;
+
+  // A unit of work is a square of this many rows and columns.
+  static constexpr int kSide = 32;
+  CT_INLINE int sides() const { return divide_up(size, kSide); }
+
+  template <class T>
+  CT_INLINE T* matrix_row(int64_t matrix, int i) const {
+    return static_cast<T*>(matrices) + (matrix * size + i) * size;
+  }
+  template <class T>
+  CT_INLINE T* triangle_row(int64_t matrix, int i) const {
+    return static_cast<T*>(triangles) + matrix * triangle(size) + triangle(i);
+  }
+};
+
 struct KalmanGain {
   double step, root;  // the factors of y that give the weights' change and the new row of U
   bool valid;

@@ -50,7 +50,8 @@ CT_INLINE void add_sums(int begin, int end, double* totals, Term&& term, Tick&& 
   }
 }
 
-CT_INLINE double dot(const double* a, const double* b, int begin, int end) {
+template <class T>
+CT_INLINE double dot(const T* a, const T* b, int begin, int end) {
   double sum = 0;
   const auto term = [&](int, int i, auto tag) {
     return load_as<decltype(tag)>(a + i) * load_as<decltype(tag)>(b + i);

@@ -1,4 +1,5 @@
-// Products with packed symmetric blocks. Each stored entry is read once, for its row and its column.
+// Products with packed symmetric blocks. Each stored entry is read once, for its row and its
+// column.
 #include <vector>
 
 #include "cpu/blocks.h"
@@ -67,7 +68,8 @@ CT_INLINE void multiply_rows(const PackedBlock& block, int first, const double* 
     constexpr int kAhead = 256;
     const int64_t ahead = j + kAhead + (j + kAhead > first ? (kCount - 1) * int64_t{first} : 0);
 #pragma GCC unroll 4
-    for (int r = 0; r < kCount; ++r) prefetch_line(reinterpret_cast<uintptr_t>(rows[r]) + 8 * ahead);
+    for (int r = 0; r < kCount; ++r)
+      prefetch_line(reinterpret_cast<uintptr_t>(rows[r]) + 8 * ahead);
   });
   for (int r = 0; r < kCount; ++r) {
     for (int j = first; j < first + r; ++j) {

@@ -8,7 +8,9 @@ namespace cuda_tools::CT_BACKEND {
 // Its capacity is a power of two, so one mask keeps four offsets inside it, however damaged.
 class WideTile {
  public:
-  static CT_INLINE int64_t bytes(int length) { return (capacity(length) + kLanes) * sizeof(double); }
+  static CT_INLINE int64_t bytes(int length) {
+    return (capacity(length) + kLanes) * sizeof(double);
+  }
 
   CT_INLINE WideTile(void* memory, int length)
       : data_(static_cast<double*>(memory)),
@@ -28,11 +30,15 @@ class WideTile {
   CT_INLINE uint64_t four(const uint16_t* offsets) const {
     return load_raw<uint64_t>(offsets) & mask_;
   }
-  CT_INLINE double& at(uint64_t four, int which) const { return data_[four >> 16 * which & 0xFFFF]; }
+  CT_INLINE double& at(uint64_t four, int which) const {
+    return data_[four >> 16 * which & 0xFFFF];
+  }
   CT_INLINE double& at(uint16_t offset) const { return data_[offset & mask_]; }
 
  private:
-  static CT_INLINE uint64_t capacity(int length) { return 1u << (31 - __builtin_clz(2 * length - 1)); }
+  static CT_INLINE uint64_t capacity(int length) {
+    return 1u << (31 - __builtin_clz(2 * length - 1));
+  }
 
   double* data_;
   int length_;

@@ -1,7 +1,7 @@
 // The weighted sum of a window's rows, formed in a float64 tile and applied from there.
 #include "cpu/blocks.h"
-#include "cpu/wide_tile.h"
 #include "cpu/prefetch.h"
+#include "cpu/wide_tile.h"
 
 namespace cuda_tools::CT_BACKEND {
 namespace {

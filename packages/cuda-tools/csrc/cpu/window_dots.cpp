@@ -1,7 +1,7 @@
 // Storing a gradient in a window, and the dot products with its rows, in one pass.
-#include "cpu/wide_tile.h"
 #include "cpu/prefetch.h"
 #include "cpu/selection.h"
+#include "cpu/wide_tile.h"
 
 namespace cuda_tools::CT_BACKEND {
 namespace {
@@ -49,7 +49,7 @@ class BlockDots {
   int64_t run() const {
     if (args_.vector) {
       wide_.fill(args_.vector + block_.begin);
-offsets_ ? sparse_dots() : dense_dots();
+      offsets_ ? sparse_dots() : dense_dots();
       return 0;
     }
     if (!offsets_) {
@@ -163,14 +163,15 @@ offsets_ ? sparse_dots() : dense_dots();
         }
       }
       for (; j < k; ++j) {
-        for (int r = 0; r < count; ++r) sums[r] += widen(values[r * k + j]) * x.at(offsets[r * k + j]);
+        for (int r = 0; r < count; ++r)
+          sums[r] += widen(values[r * k + j]) * x.at(offsets[r * k + j]);
       }
       for (int r = 0; r < count; ++r) dots_[row + r] = sums[r];
     });
   }
 
   [[gnu::noinline]] CT_FLATTEN void dense_dots() const {
-const double* const x = wide_.data();
+    const double* const x = wide_.data();
     const int64_t k = k_;
     for_row_groups<4>(args_.filled, [&](int row, auto count) {
       const T* const values = values_ + row * k;

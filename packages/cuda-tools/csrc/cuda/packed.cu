@@ -1,5 +1,5 @@
-// Products with packed symmetric blocks. Each stored entry is read once, for its row and its column.
-// Rows start at any multiple of eight bytes, so accesses are coalesced but single.
+// Products with packed symmetric blocks. Each stored entry is read once, for its row and its
+// column. Rows start at any multiple of eight bytes, so accesses are coalesced but single.
 #include <vector>
 
 #include "cuda/batch.cuh"
@@ -133,7 +133,8 @@ __global__ void __launch_bounds__(kThreads, 4)
     double sum = 0;
     for (int c = 0; c <= i / kChunk; ++c) sum += args.sums[block.row_sums(c) + i];
     for (int p = panel; p < block.panels(); ++p) sum += args.sums[block.column_sums(p) + i];
-    for (int r = 0; r < args.matrix.rank; ++r) sum -= args.matrix.low_rank_row(r, block)[i] * dots[r];
+    for (int r = 0; r < args.matrix.rank; ++r)
+      sum -= args.matrix.low_rank_row(r, block)[i] * dots[r];
     args.out[block.start + i] += sum;
   });
 }
@@ -219,7 +220,8 @@ void packed_downdate(const Context& context, const PackedMatrix& matrix) {
 }
 
 void kalman_update(const Context& context, const KalmanArguments& given) {
-  const int64_t parts = greater<int64_t>(divide_up<int64_t>(given.length, PartedArguments::kPart), 1);
+  const int64_t parts =
+      greater<int64_t>(divide_up<int64_t>(given.length, PartedArguments::kPart), 1);
   auto* const gain = reinterpret_cast<KalmanGain*>(
       context.allocate(sizeof(KalmanGain) + parts * kWarps * sizeof(double)));
   const PartedArguments args{given, reinterpret_cast<double*>(gain + 1), gain};

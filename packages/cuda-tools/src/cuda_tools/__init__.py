@@ -7,6 +7,7 @@ from cuda_tools import checks, rules
 from cuda_tools.backends import FallbackWarning, cpu_backend, cpu_backends, use_cpu_backend
 from cuda_tools.codec4 import decode4, encode4
 from cuda_tools.codec8 import decode8, encode8
+from cuda_tools.eigh import eigh
 from cuda_tools.formats import BlockSparseRows, Coded4, Coded8, DenseRows, entries_per_row
 from cuda_tools.matmul import matmul
 from cuda_tools.micro_adam import micro_adam_step
@@ -21,10 +22,9 @@ from cuda_tools.packed import kalman_update, packed_downdate, packed_matvec
 from cuda_tools.packed_format import (
     KalmanSettings,
     PackedSymmetric,
-    pack_triangle,
     triangle_length,
-    unpack_triangle,
 )
+from cuda_tools.patch_gram import Patches, add_patch_gram
 from cuda_tools.reference.window import refactor, solve_factored
 from cuda_tools.rule_format import RuleSettings, rule_state_specs
 from cuda_tools.rule_step import read_rule_state, rule_step, write_rule_state
@@ -38,6 +38,8 @@ from cuda_tools.state import (
     bytes_by_part,
     move_state,
 )
+from cuda_tools.threads import map_on_threads
+from cuda_tools.triangles import pack_triangle, unpack_triangle
 from cuda_tools.window import add_rows, descend_rows, push_row, row_dots, slide_factor
 from cuda_tools.window_format import DescentSettings, Move, Piece, Window
 
@@ -58,6 +60,7 @@ __all__ = [
     "NonFiniteGradientWarning",
     "NonFiniteReport",
     "PackedSymmetric",
+    "Patches",
     "Piece",
     "RuleSettings",
     "SavedState",
@@ -65,6 +68,7 @@ __all__ = [
     "TensorSpec",
     "Window",
     "Work",
+    "add_patch_gram",
     "add_rows",
     "allocate_state",
     "allocate_tensors",
@@ -78,11 +82,13 @@ __all__ = [
     "decode4",
     "decode8",
     "descend_rows",
+    "eigh",
     "encode4",
     "encode8",
     "entries_per_row",
     "gather_rows",
     "kalman_update",
+    "map_on_threads",
     "matmul",
     "micro_adam_step",
     "move_state",

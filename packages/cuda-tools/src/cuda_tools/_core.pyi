@@ -5,6 +5,7 @@ CUDA_VERSION: str
 CUDA_ARCHITECTURES: str
 
 def cpu_backends() -> list[str]: ...
+def run_on_threads(task: Callable[[], None], threads: int) -> None: ...
 
 # Each kernel takes the call's options, then the arguments of its reference.
 block_topk: Callable[..., None]
@@ -24,3 +25,6 @@ slide_factor: Callable[..., None]
 packed_matvec: Callable[..., None]
 packed_downdate: Callable[..., None]
 kalman_update: Callable[..., None]
+copy_triangles: Callable[..., None]
+patch_gram: Callable[..., None]
+eigh: Callable[..., None]

@@ -37,6 +37,11 @@ def cpu_backend() -> str:
     return _cpu_backend
 
 
+def runs_cpu_kernels(tensor: torch.Tensor) -> bool:
+    """Return whether the kernels that exist only for CPUs serve a tensor."""
+    return tensor.is_cpu and _cpu_backend not in ("emulated", "reference")
+
+
 @contextlib.contextmanager
 def use_cpu_backend(name: str) -> Iterator[None]:
     """Serve CPU tensors, in all threads, with one of `cpu_backends()`."""

@@ -1,7 +1,6 @@
 """Symmetric matrices as their lower triangles, row after row."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,23 +9,6 @@ import torch
 
 def triangle_length(size: int) -> int:
     return size * (size + 1) // 2
-
-
-def _lower(size: int, device: torch.device) -> torch.Tensor:
-    return torch.ones(size, size, dtype=torch.bool, device=device).tril_()
-
-
-def pack_triangle(matrix: torch.Tensor) -> torch.Tensor:
-    """Return the lower triangle of a square matrix as a flat tensor."""
-    return matrix.masked_select(_lower(len(matrix), matrix.device))
-
-
-def unpack_triangle(triangle: torch.Tensor) -> torch.Tensor:
-    """Return the symmetric matrix of a flat triangle."""
-    size = math.isqrt(2 * len(triangle))
-    lower = _lower(size, triangle.device)
-    matrix = triangle.new_zeros(size, size).masked_scatter_(lower, triangle)
-    return matrix.where(lower, matrix.T)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

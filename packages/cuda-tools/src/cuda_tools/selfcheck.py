@@ -79,6 +79,18 @@ def _kalman(x: torch.Tensor) -> list[torch.Tensor]:
     return [packed.values, product, low_rank.float(), scalars]
 
 
+def _patch_gram(x: torch.Tensor) -> list[torch.Tensor]:
+    images = x[:, :720].mul(4).round().view(3, 20, 6, 6)
+    out = x.new_zeros(1, ct.triangle_length(180), dtype=torch.float32)
+    return [ct.unpack_triangle(ct.add_patch_gram(images, ct.Patches((3, 3), before=(1, 1)), out))]
+
+
+def _eigh(x: torch.Tensor) -> list[torch.Tensor]:
+    integers = x[0, :10000].mul(4).round().float().view(100, 100)
+    values, vectors = ct.eigh(integers + integers.T)
+    return [(vectors.double() * values @ vectors.double().T).mul(64).round()]
+
+
 CASES: dict[str, Case] = {
     "block_topk": lambda x: [_rows(x).positions(), _rows(x).values],
     "gather_rows": lambda x: [ct.gather_rows(x[0], _rows(x)).values],
@@ -93,6 +105,8 @@ CASES: dict[str, Case] = {
     "sparse window": lambda x: _window(x, sparse=True),
     "slide_factor": _slide_factor,
     "packed, kalman": _kalman,
+    "gram, triangles": _patch_gram,
+    "eigh": _eigh,
 }
 
 

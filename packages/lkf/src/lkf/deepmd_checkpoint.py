@@ -28,7 +28,7 @@ def converted(
             "with several ranks, DeePMD-kit saves only the first rank's"
         )
     values = torch.cat(
-        [cuda_tools.pack_triangle(block.detach()).double().cpu() for block in blocks]
+        [cuda_tools.pack_triangle(block.detach().cpu().double()) for block in blocks]
     )
     # The growth so far is not recorded, but is at least this. A power of two divides exactly.
     largest = max(block.diagonal().max().item() for block in blocks) / (group["p0_weight"] or 1)

@@ -2,7 +2,8 @@
 
 import torch
 
-from cuda_tools.packed_format import KalmanSettings, PackedSymmetric, pack_triangle, unpack_triangle
+from cuda_tools.packed_format import KalmanSettings, PackedSymmetric
+from cuda_tools.triangles import pack_triangle, unpack_triangle
 
 
 def packed_matvec(

@@ -1,0 +1,95 @@
+"""Sums of outer products of a convolution's patches, which for a 1 x 1 kernel are plain rows."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from cuda_tools import _core
+from cuda_tools.backends import dispatch, runs_cpu_kernels
+from cuda_tools.triangles import pack_triangle
+
+_MOST_TAPS = 64
+_CHUNK_ELEMENTS = 1 << 24
+
+
+class Patches(NamedTuple):
+    """Each pair is for rows, then columns. `before` and `after` are padding with zeros."""
+
+    kernel: tuple[int, int] = (1, 1)
+    stride: tuple[int, int] = (1, 1)
+    dilation: tuple[int, int] = (1, 1)
+    before: tuple[int, int] = (0, 0)
+    after: tuple[int, int] = (0, 0)
+
+    @property
+    def padding(self) -> list[int]:
+        """As `torch.nn.functional.pad` takes it."""
+        return [self.before[1], self.after[1], self.before[0], self.after[0]]
+
+    def of(self, images: torch.Tensor) -> torch.Tensor:
+        """View [image, channel, row, column] as [image, row, column, channel, tap row, tap column]."""
+        patches = torch.nn.functional.pad(images, self.padding) if any(self.padding) else images
+        for dim, (taps, stride, dilation) in enumerate(zip(*self[:3], strict=True), 2):
+            patches = patches.unfold(dim, (taps - 1) * dilation + 1, stride)[..., ::dilation]
+        return patches.movedim(1, 3)
+
+
+def _chunks(images: torch.Tensor, patches: Patches) -> Iterator[torch.Tensor]:
+    per_image = math.prod(images.shape[1:]) * math.prod(patches.kernel)
+    return map(patches.of, images.split(-(-_CHUNK_ELEMENTS // per_image)))
+
+
+def _by_products(
+    images: torch.Tensor,
+    patches: Patches,
+    out: torch.Tensor,
+    scale: float | torch.Tensor,
+    weight: float,
+) -> None:
+    size = images.shape[1] * math.prod(patches.kernel) // len(out)
+    total = out.new_zeros(len(out), size, size)
+    for chunk in _chunks(images, patches):
+        rows = out.new_empty(chunk.shape).copy_(chunk).view(-1, len(out), size).transpose(0, 1)
+        if isinstance(scale, torch.Tensor) or scale != 1:
+            rows *= scale
+        total.baddbmm_(rows.mT, rows)
+    pack_triangle(total, add_to=out, weight=weight)
+
+
+@torch.no_grad()
+def add_patch_gram(
+    images: torch.Tensor,
+    patches: Patches,
+    out: torch.Tensor,
+    *,
+    scale: float | torch.Tensor = 1,
+    weight: float = 1,
+) -> torch.Tensor:
+    """Add `weight` times the sum of a a^T to `out`, over the patches a of `scale * images`.
+
+    Images are [image, channel, row, column], and a patch is ordered (channel, row, column). `out` is
+    [group, triangle] in float32 or float64, with the channels cut into that many groups. On a CPU,
+    one float32 group has a kernel that forms no patches. All else goes through matrix products.
+
+    >>> add_patch_gram(torch.tensor([[[[1.0, 2.0, 3.0]]]]), Patches((1, 2)), torch.zeros(1, 3))
+    tensor([[ 5.,  8., 13.]])
+    """
+    if images.ndim != 4 or out.ndim != 2 or not len(out) or images.shape[1] % len(out):
+        raise ValueError(
+            f"images of shape {list(images.shape)} and an out of {list(out.shape)} are not "
+            "[image, channel, row, column] and [group, triangle]"
+        )
+    if not images.numel():
+        return out
+    plain = len(out) == 1 and out.dtype == torch.float32 and images.dtype != torch.float64
+    if runs_cpu_kernels(images) and plain and max(patches.kernel) <= _MOST_TAPS:
+        if not images.is_contiguous(memory_format=torch.channels_last):
+            images = images.contiguous()
+        dispatch(
+            out.device, _core.patch_gram, _by_products, images, patches, out, float(scale), weight
+        )
+    else:
+        _by_products(images, patches, out, scale, weight)
+    return out

@@ -1,0 +1,81 @@
+"""The eigensolver is backward stable on the matrices that trouble such solvers."""
+
+import math
+
+import pytest
+import torch
+
+import cuda_tools as ct
+
+
+def with_spectrum(values):
+    basis = torch.linalg.qr(torch.randn(len(values), len(values), dtype=torch.float64)).Q
+    return basis * values @ basis.T
+
+
+def tridiagonal(diagonal, coupling):
+    return diagonal.diag() + coupling.diag(1) + coupling.diag(-1)
+
+
+def gram(rows):
+    return rows.T @ rows
+
+
+MATRICES = {
+    "random": lambda n: (x := torch.randn(n, n)) + x.T,
+    "zero": lambda n: torch.zeros(n, n),
+    "identity": torch.eye,
+    "diagonal": lambda n: torch.randn(n).diag(),
+    "ones": lambda n: torch.ones(n, n),
+    "low_rank": lambda n: gram(torch.randn(3, n)),
+    "identity_and_low_rank": lambda n: torch.eye(n) + 1e-2 * gram(torch.randn(n // 4, n)),
+    "dead_units": lambda n: gram(torch.randn(n, n).relu() * (torch.rand(n) < 0.5)),
+    "graded": lambda n: gram(torch.randn(n, n) * torch.logspace(0, -15, n)),
+    "graded_upwards": lambda n: gram(torch.randn(n, n) * torch.logspace(-15, 0, n)),
+    "geometric": lambda n: with_spectrum(torch.logspace(0, -12, n)),
+    "clusters": lambda n: with_spectrum(torch.arange(n) % 3 + 1e-6 * torch.randn(n)),
+    "second_difference": lambda n: tridiagonal(torch.full((n,), 2.0), -torch.ones(n - 1)),
+    "wilkinson": lambda n: tridiagonal((torch.arange(n) - (n - 1) / 2).abs(), torch.ones(n - 1)),
+    "glued_wilkinson": lambda n: tridiagonal(
+        (torch.arange(n) % 21 - 10.0).abs(), torch.where(torch.arange(n - 1) % 21 == 20, 1e-5, 1)
+    ),
+    "weakly_coupled": lambda n: tridiagonal(torch.ones(n), 10 ** (-9 * torch.rand(n - 1))),
+}
+
+
+def check(matrices):
+    values, vectors = (x.double() for x in ct.eigh(matrices))
+    wide, size = matrices.double(), matrices.shape[-1]
+    bound = 4 * math.sqrt(size) * torch.finfo(torch.float32).eps
+    norm = torch.linalg.eigvalsh(wide).abs().max()
+    assert (values - torch.linalg.eigvalsh(wide)).abs().max() <= bound * norm
+    assert (wide @ vectors - vectors * values.unsqueeze(-2)).norm(dim=-2).max() <= bound * norm
+    assert (vectors.mT @ vectors - torch.eye(size)).abs().max() <= bound
+
+
+@pytest.fixture(params=sorted(set(ct.cpu_backends()) - {"emulated", "reference"}), autouse=True)
+def level(request):
+    with ct.use_cpu_backend(request.param):
+        yield
+
+
+@pytest.mark.parametrize("kind", MATRICES)
+def test_awkward_matrices(kind):
+    for size in 24, 33, 64, 97, 300:
+        check(MATRICES[kind](size).float())
+
+
+@pytest.mark.parametrize("scale", [1e-35, 1e35])
+def test_extreme_scales(scale):
+    check(MATRICES["random"](50) * scale)
+
+
+def test_batches_strides_and_small_sizes():
+    check(torch.stack([MATRICES["random"](60) for _ in range(6)]).view(2, 3, 60, 60)[..., ::2, ::2])
+    check(MATRICES["random"](3))
+
+
+def test_a_non_finite_matrix_gives_nan():
+    matrix = torch.eye(30)
+    matrix[7, 2] = math.inf
+    assert all(result.isnan().all() for result in ct.eigh(matrix))

@@ -1,0 +1,113 @@
+"""Decomposing factors without ever raising, and solving with the results."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+
+import cuda_tools
+
+_JITTER = 1e-6
+
+
+class DecompositionWarning(RuntimeWarning):
+    """A factor could not be decomposed, so its previous decomposition, or the identity, stays."""
+
+
+class Decomposition(NamedTuple):
+    """`blocks` are the [group, n, n] diagonal blocks of the eigenvectors or the damped inverse.
+
+    `values` [group, size] are the eigenvalues. A diagonal factor has no blocks, and its inverse is
+    in `values`.
+    """
+
+    blocks: list[torch.Tensor]
+    values: torch.Tensor | None
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return self.blocks if self.values is None else [*self.blocks, self.values]
+
+    def to(self, target: torch.device | torch.dtype, *, copy: bool = False) -> "Decomposition":
+        values = None if self.values is None else self.values.to(target, copy=copy)
+        return Decomposition([block.to(target, copy=copy) for block in self.blocks], values)
+
+
+def all_finite(*tensors: torch.Tensor) -> bool:
+    return all(torch.stack(tensor.aminmax()).isfinite().all() for tensor in tensors)
+
+
+def _shifted(matrices: torch.Tensor, shift: torch.Tensor) -> torch.Tensor:
+    shifted = matrices.clone()
+    shifted.diagonal(dim1=1, dim2=2).add_(shift)
+    return shifted
+
+
+def _jitter(matrices: torch.Tensor) -> torch.Tensor:
+    return _JITTER * matrices.diagonal(dim1=1, dim2=2).mean(1, keepdim=True)
+
+
+def _eigen_attempts(matrices: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor | int]]:
+    yield matrices, 0
+    yield _shifted(matrices, _jitter(matrices)), _jitter(matrices)
+    yield matrices.double(), 0
+
+
+def eigen(matrices: torch.Tensor) -> Decomposition | None:
+    """LAPACK's float32 solver fails on some factors with dead units, which the retries cure."""
+    for attempt, shift in _eigen_attempts(matrices):
+        with contextlib.suppress(torch.linalg.LinAlgError):
+            values, vectors = cuda_tools.eigh(attempt)
+            if all_finite(values, vectors):
+                return Decomposition([vectors], (values - shift).clamp_(min=0))
+    return None
+
+
+def inverse(matrices: torch.Tensor, damping: torch.Tensor) -> Decomposition | None:
+    """Rounding can leave a factor indefinite by more than its damping, so retries add to that."""
+    for extra in 0, 1, 1e2, 1e4:
+        shift = damping + extra * _jitter(matrices)
+        factor, failed = torch.linalg.cholesky_ex(_shifted(matrices, shift))
+        if not failed.any() and all_finite(result := torch.cholesky_inverse(factor)):
+            return Decomposition([result.mT.contiguous()], None)
+    return None
+
+
+def of_diagonal(diagonal: torch.Tensor, damping: torch.Tensor | None) -> Decomposition:
+    return Decomposition(
+        [], diagonal.clone() if damping is None else (diagonal + damping).reciprocal_()
+    )
+
+
+def _product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return cuda_tools.matmul(a[0], b[0])[None] if len(a) == 1 else a @ b
+
+
+def _by_blocks(
+    x: torch.Tensor, dim: int, blocks: list[torch.Tensor], apply: Callable[..., torch.Tensor]
+) -> torch.Tensor:
+    if not blocks:
+        return x
+    parts = list(map(apply, x.split([block.shape[1] for block in blocks], dim), blocks))
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+
+
+def _between(left: list[torch.Tensor], x: torch.Tensor, right: list[torch.Tensor]) -> torch.Tensor:
+    x = _by_blocks(x, 1, left, lambda part, block: _product(block, part))
+    return _by_blocks(x, 2, right, _product)
+
+
+def solve(
+    gradient: torch.Tensor, a: Decomposition, g: Decomposition, eigen_damping: float | None
+) -> torch.Tensor:
+    """Return a new, preconditioned [group, output, input]. Inverses take no damping here."""
+    scales = [
+        side.values.unsqueeze(dim) for side, dim in ((g, 2), (a, 1)) if side.values is not None
+    ]
+    if eigen_damping is None:
+        return functools.reduce(torch.mul, scales, _between(g.blocks, gradient, a.blocks))
+    rotated = _between([block.mT for block in g.blocks], gradient, a.blocks)
+    rotated = rotated / torch.mul(*scales).add_(eigen_damping)
+    return _between(g.blocks, rotated, [block.mT for block in a.blocks])

@@ -1,0 +1,130 @@
+"""Asynchronous collectives on many tensors, merged into buckets.
+
+All ranks of a group must queue the same shapes in the same order, and flush at the same points.
+"""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+Ticket = Callable[[], torch.Tensor]
+"""Waits for its own bucket, which must have been sent, and returns the tensor."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """Some ranks, this one among them."""
+
+    size: int
+    handle: Any = None
+
+    @classmethod
+    def among(cls, partition: Sequence[Sequence[int]]) -> "Group":
+        """Return this rank's part of a partition into equal parts. All ranks must call this."""
+        size = len(partition[0])
+        if size == 1 or len(partition) == 1:
+            return cls(size)
+        return cls(size, dist.new_subgroups_by_enumeration([list(part) for part in partition])[0])
+
+    def add(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Sum in place, at once."""
+        if self.size > 1:
+            dist.all_reduce(tensor, group=self.handle)
+        return tensor
+
+    def gather(self, value: Any) -> list[Any]:
+        gathered = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(gathered, value, group=self.handle)
+        return gathered
+
+
+class _Bucket:
+    def __init__(self, start: Callable[[torch.Tensor], Any]) -> None:
+        self._start = start
+        self._tensors: list[torch.Tensor] = []
+        self.nbytes = 0
+
+    def add(self, tensor: torch.Tensor) -> Ticket:
+        first, shape = self.nbytes // tensor.itemsize, tensor.shape
+        self._tensors.append(tensor.reshape(-1))
+        self.nbytes += tensor.nbytes
+
+        def wait() -> torch.Tensor:
+            self._work.wait()
+            # A copy frees the bucket, and is aligned as a restored tensor will be.
+            return self._flat.narrow(0, first, shape.numel()).view(shape).clone()
+
+        return wait
+
+    def send(self) -> None:
+        self._flat = torch.cat(self._tensors)
+        self._tensors.clear()
+        self._work = self._start(self._flat)
+
+
+class Transport:
+    """Tensors with one operation, root, dtype and device share a bucket, sent when it is full."""
+
+    def __init__(self, group: Group, bucket_bytes: float) -> None:
+        self.group, self._bucket_bytes = group, bucket_bytes
+        self._open: dict[Hashable, _Bucket] = {}
+
+    def add(self, tensor: torch.Tensor, root: int | None = None) -> Ticket:
+        """Sum over the group, for all its ranks or for `root` alone."""
+        if root is None:
+            return self._queue(dist.all_reduce, tensor)
+        return self._queue(dist.reduce, tensor, dst=root)
+
+    def broadcast(self, tensor: torch.Tensor, root: int, *, half: bool = False) -> Ticket:
+        """With `half`, send float16 scaled by the largest magnitude. The root gets that copy too."""
+        if not half or self.group.size == 1 or not tensor.numel():
+            return self._queue(dist.broadcast, tensor, src=root)
+        largest = tensor.abs().amax().clamp_(min=torch.finfo(tensor.dtype).tiny)
+        scale, values = (
+            self.broadcast(largest, root),
+            self.broadcast((tensor / largest).half(), root),
+        )
+        return lambda: values().to(largest.dtype).mul_(scale())
+
+    def flush(self) -> None:
+        for bucket in self._open.values():
+            bucket.send()
+        self._open.clear()
+
+    def _queue(self, collective: Callable[..., Any], tensor: torch.Tensor, **root: int) -> Ticket:
+        if self.group.size == 1 or not tensor.numel():
+            return lambda: tensor
+        key = collective, *root.values(), tensor.dtype, tensor.device
+        if key not in self._open:
+            handle = self.group.handle
+            self._open[key] = _Bucket(
+                lambda flat: collective(flat, **root, group=handle, async_op=True)
+            )
+        ticket = self._open[key].add(tensor)
+        if self._open[key].nbytes >= self._bucket_bytes:
+            self._open.pop(key).send()
+        return ticket
+
+
+class Network:
+    """This rank's transports: to all ranks, to its team, and to its run of one rank of each team."""
+
+    def __init__(self, ranks: int, workers: int, bucket_bytes: float, *, overlapped: bool) -> None:
+        self.rank, self.teams = dist.get_rank() if ranks > 1 else 0, ranks // workers
+        self.own_team = self.rank % self.teams
+        # Transfers that start inside backward must not interleave with DDP's in one group.
+        self.world = Transport(
+            Group(ranks, dist.new_group() if overlapped and ranks > 1 else None), bucket_bytes
+        )
+        teams = [range(first, ranks, self.teams) for first in range(self.teams)]
+        runs = [range(first, first + self.teams) for first in range(0, ranks, self.teams)]
+        self.team, self.run = (
+            Transport(Group.among(parts), bucket_bytes) for parts in (teams, runs)
+        )
+
+    def in_own_run(self, team: int) -> int:
+        return self.rank - self.own_team + team
