@@ -48,7 +48,7 @@ def attempt(task: Task, make: Make, seed: int = 0, label: str | None = None) -> 
 
 
 def sweep(task: Task, name: str, make: Make, **grid: Sequence[object]) -> None:
-    """Print the held-out loss at each point of a grid, with a column for each of the last values."""
+    """Print the held-out loss at each point of a grid, with the last option across."""
     *outer, last = grid
     print(f"\n{task.name}, {name}. Columns: {last} = {', '.join(map(str, grid[last]))}")
     for values in itertools.product(*(grid[key] for key in outer)):

@@ -48,7 +48,7 @@ def train(
     batches: Iterator[torch.Tensor],
     steps: int,
 ) -> Run:
-    """Train with 5% warm-up and linear decay, or until the loss overflows. A label shows progress."""
+    """Train with 5% warm-up and linear decay, while the loss is finite. A label shows progress."""
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / (0.05 * steps), 1 - step / steps)
     )

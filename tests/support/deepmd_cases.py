@@ -26,7 +26,7 @@ MODEL = {
 
 
 def write_system(folder):
-    """One frame, so that the order of batches, which the trainer does not restore, cannot matter."""
+    """One frame, as the trainer does not restore the order of batches."""
     (folder / "set.000").mkdir(parents=True)
     (folder / "type.raw").write_text("0\n" * 6)
     coord = np.random.default_rng(0).uniform(0, 4, (1, 18))

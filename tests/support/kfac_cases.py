@@ -78,7 +78,7 @@ def replay_on_two_ranks(folder):
 
 
 class Net(nn.Module):
-    """Every kind of factor, a pair that share A, a branch that examples choose, and an idle layer."""
+    """Every kind of factor, a pair that share A, a rare branch, and an idle layer."""
 
     def __init__(self):
         super().__init__()
@@ -161,7 +161,7 @@ EXACT = [
 
 
 def one_process_results():
-    """Return, for each method, a checkpoint after four steps and the weights' change after seven."""
+    """For each method: the weights' change and a checkpoint at step 4, and the change at 7."""
     runs = [Training(micro=1, **method) for method in METHODS]
     return [(run.run(range(4)).detach(), run.save(), run.run(range(4, 7)).detach()) for run in runs]
 

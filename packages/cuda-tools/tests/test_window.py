@@ -1,5 +1,6 @@
 """The window's kernels against their references."""
 
+import itertools
 import math
 
 import pytest
@@ -36,7 +37,7 @@ def pieces_of(x):
     layouts = list(LAYOUTS.values())
     return [
         (begin, layouts[n % 5](x[begin:end].to(DTYPES[n % 3])))
-        for n, (begin, end) in enumerate(zip(cuts, cuts[1:], strict=False))
+        for n, (begin, end) in enumerate(itertools.pairwise(cuts))
         if n != 4 and end > begin
     ]
 
@@ -149,7 +150,7 @@ def test_the_sliding_factor_equals_a_fresh_one(device, size):
 
 
 def test_damaged_offsets_stay_in_their_block(device):
-    rows, error = empty_window(100, 2, (0.1, 4096), torch.float32, device)
+    rows, _ = empty_window(100, 2, (0.1, 4096), torch.float32, device)
     rows.offsets[10:], rows.values[10:] = -1, 2
     padded = torch.zeros(70_000, dtype=torch.float64, device=device)
     ct.add_rows(rows, padded.new_ones(2), padded[:100])

@@ -121,6 +121,6 @@ def fits(owner: str, needed: int, device: torch.device, advice: str) -> None:
 
 
 def finite(name: str, tensor: torch.Tensor) -> None:
-    """Raise if a tensor holds a NaN or an infinity. This makes no copy, and waits for the device."""
+    """Raise if a tensor holds a NaN or an infinity. It copies nothing, but waits for a GPU."""
     if tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
         raise ValueError(f"{name} holds a NaN or an infinity")

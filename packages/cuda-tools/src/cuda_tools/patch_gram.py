@@ -29,7 +29,7 @@ class Patches(NamedTuple):
         return [self.before[1], self.after[1], self.before[0], self.after[0]]
 
     def of(self, images: torch.Tensor) -> torch.Tensor:
-        """View [image, channel, row, column] as [image, row, column, channel, tap row, tap column]."""
+        """View the images as [image, row, column, channel, tap row, tap column]."""
         patches = torch.nn.functional.pad(images, self.padding) if any(self.padding) else images
         for dim, (taps, stride, dilation) in enumerate(zip(*self[:3], strict=True), 2):
             patches = patches.unfold(dim, (taps - 1) * dilation + 1, stride)[..., ::dilation]
@@ -69,7 +69,7 @@ def add_patch_gram(
 ) -> torch.Tensor:
     """Add `weight` times the sum of a a^T to `out`, over the patches a of `scale * images`.
 
-    Images are [image, channel, row, column], and a patch is ordered (channel, row, column). `out` is
+    Images are [image, channel, row, column]. A patch is ordered (channel, row, column). `out` is
     [group, triangle] in float32 or float64, with the channels cut into that many groups. On a CPU,
     one float32 group has a kernel that forms no patches. All else goes through matrix products.
 

@@ -39,8 +39,8 @@ class Decomposer:
         self.damping, self._dampings = damping, self._shifts(damping)
         teams = [job for job in plan.jobs if plan.team_of[job.layer] == network.own_team]
         own = [job for job in teams if job.replicated or job.owner == network.rank]
-        results = self._decompose_all(self._gather(own, uneven=bool(averages.uneven)))
-        results = {job: results.get(job) or sharing.failure(job, options) for job in teams}
+        done = self._decompose_all(self._gather(own, uneven=bool(averages.uneven)))
+        results = {job: done.get(job) or sharing.failure(job, options) for job in teams}
         self._arriving = collections.defaultdict(list)
         for job, arrival in sharing.share(results, network.team, options).items():
             self._arriving[job.factor].append(arrival)
@@ -136,7 +136,7 @@ class Decomposer:
             tickets = {factor: network.world.add(mean) for factor, mean in means.items()}
             network.world.flush()
             means = {factor: ticket() for factor, ticket in tickets.items()}
-        shifts = {}
+        shifts: dict[Factor, torch.Tensor] = {}
         for layer in layers:
             a, g = means[layer.a], means[layer.g]
             pi = (a / g).sqrt_().where((a > 0) & (g > 0), 1)

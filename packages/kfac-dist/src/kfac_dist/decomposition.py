@@ -58,7 +58,7 @@ def _eigen_attempts(matrices: torch.Tensor) -> Iterator[tuple[torch.Tensor, torc
 def eigen(matrices: torch.Tensor) -> Decomposition | None:
     """LAPACK's float32 solver fails on some factors with dead units, which the retries cure."""
     for attempt, shift in _eigen_attempts(matrices):
-        with contextlib.suppress(torch.linalg.LinAlgError):
+        with contextlib.suppress(torch.linalg.LinAlgError):  # type: ignore[attr-defined]
             values, vectors = cuda_tools.eigh(attempt)
             if all_finite(values, vectors):
                 return Decomposition([vectors], (values - shift).clamp_(min=0))

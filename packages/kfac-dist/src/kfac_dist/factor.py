@@ -11,7 +11,7 @@ from cuda_tools import Patches
 
 
 class Rows(NamedTuple):
-    """Rows as the patches of [image, channel, row, column], or as token numbers without `patches`."""
+    """The patches of [image, channel, row, column], or token numbers without `patches`."""
 
     images: torch.Tensor
     patches: Patches | None = Patches()

@@ -51,7 +51,7 @@ def precondition(
             results[layer] = result
             if settings.kl_clip is not None:
                 products.append((result * gradient).sum().double() * rate_of(layer) ** 2)
-    if products:
+    if settings.kl_clip is not None and products:
         device = products[0].device
         q = torch.stack([product.to(device) for product in products]).sum().abs()
         # An overflow stays in its own layer's gradient, for the scaler to find.

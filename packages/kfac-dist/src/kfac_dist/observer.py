@@ -107,7 +107,8 @@ class Observer:
             return None
         if layer and site.module.weight is not layer.weight:
             raise RuntimeError(
-                f"the weight of {layer.name!r} was replaced, perhaps by FSDP2, which is not supported; else make a new KFACPreconditioner"
+                f"the weight of {layer.name!r} was replaced, perhaps by FSDP2, which is not "
+                "supported; else make a new KFACPreconditioner"
             )
         recomputed, shape = self._tracker.is_bw, output.shape
         self._in_forward |= not recomputed

@@ -31,7 +31,7 @@ class Plan:
     jobs: list[Job]
     team_of: dict[Layer, int]
     leader_of: Mapping[Layer, Layer]
-    """For each layer that takes part, the first one with the same A, whose decomposition it uses."""
+    """For each layer that takes part, the first with the same A, whose decomposition it uses."""
 
 
 def local_owners(layers: list[Layer], ranks: int) -> dict[Layer, int]:

@@ -48,7 +48,7 @@ class KFACPreconditioner:
 
     Args:
         optimizer: Gives each layer's `lr`, and so follows schedulers.
-        convention: How factors are scaled. "kfac-pytorch" and "horovod" give those packages' numbers.
+        convention: How factors are scaled. "kfac-pytorch" and "horovod" follow those packages.
         compute_method: "eigen" is the formula above. "inverse" damps each factor, and "inverse_pi"
             splits the root of the damping between them by their sizes.
         loss_terms: The terms of the loss in the whole step, over all ranks. By default, the rows of
@@ -139,7 +139,7 @@ class KFACPreconditioner:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.no_grad()
     def step(self, epoch: int | None = None) -> None:
-        """Update the factors and decompositions that are due, and rewrite the gradients in place."""
+        """Update the factors and decompositions that are due, and rewrite the gradients."""
         settings, rate_of = self._settings(), self._rates()
         terms = self.loss_terms(self.steps) if callable(self.loss_terms) else self.loss_terms
         if isinstance(terms, torch.Tensor) and terms.numel() == 1:
@@ -173,7 +173,7 @@ class KFACPreconditioner:
         self._observer.remove()
 
     def summary(self) -> str:
-        """Describe each layer's factors, owner and memory, and each parameter that is left alone."""
+        """Describe each layer's factors, owner and memory, and each parameter left alone."""
         return summary.summary(
             self._survey, self._decomposer.plan or self._full_plan(), self._options
         )
@@ -302,7 +302,7 @@ class KFACPreconditioner:
         groups = self._optimizer.param_groups if self._optimizer else []
         rates = {parameter: group["lr"] for group in groups for parameter in group["params"]}
         default = groups[0]["lr"] if groups else self._settings().lr
-        return lambda layer: rates.get(layer.weight, default)  # type: ignore[no-any-return]
+        return lambda layer: rates.get(layer.weight, default)
 
     def _is_observing(self) -> bool:
         """Decided once for each step, so that the hooks and `step` agree."""

@@ -15,7 +15,7 @@ Arrival = Callable[[], Decomposition]
 
 
 def failure(job: Job, options: Options) -> Decomposition:
-    """Return NaN in the form of the job's result. It tells a team of a failure, or takes its result."""
+    """Return NaN in the form of a job's result: word of a failure, or room for another's."""
     form, size = job.factor.form, len(job.rows)
     nan = torch.full((), math.nan, dtype=options.inv_dtype, device=job.layer.device)
     has_values = form.diagonal or options.compute_method == "eigen"
@@ -51,7 +51,7 @@ def _send_sparse(
 def share(
     results: Mapping[Job, Decomposition], team: Transport, options: Options
 ) -> dict[Job, Arrival]:
-    """Start the transfers. `results` has all the team's jobs, with `failure` for those of others."""
+    """Start the transfers. `results` has all the team's jobs, and `failure` for others'."""
     travelling = [job for job in results if team.group.size > 1 and not job.replicated]
     half, threshold = options.half_transfers, options.sparse_threshold
     inverses = {job: results[job].blocks[0] for job in travelling if results[job].values is None}

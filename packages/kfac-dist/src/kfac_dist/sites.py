@@ -65,7 +65,7 @@ class ConvolutionSite(Site):
         super().__init__(module)
         self.groups, self._dims, self._mode = module.groups, len(module.stride), module.padding_mode
         sizes = module.kernel_size, module.stride, module.dilation
-        kernel, stride, dilation = ((1, *size)[-2:] for size in sizes)
+        kernel, stride, dilation = (((1, *size)[-2], size[-1]) for size in sizes)
         if isinstance(module.padding, str):
             total = [
                 (k - 1) * d * (module.padding == "same")

@@ -80,7 +80,7 @@ class Transport:
         return self._queue(dist.reduce, tensor, dst=root)
 
     def broadcast(self, tensor: torch.Tensor, root: int, *, half: bool = False) -> Ticket:
-        """With `half`, send float16 scaled by the largest magnitude. The root gets that copy too."""
+        """With `half`, send float16 scaled by the largest magnitude. The root gets that too."""
         if not half or self.group.size == 1 or not tensor.numel():
             return self._queue(dist.broadcast, tensor, src=root)
         largest = tensor.abs().amax().clamp_(min=torch.finfo(tensor.dtype).tiny)
@@ -111,7 +111,7 @@ class Transport:
 
 
 class Network:
-    """This rank's transports: to all ranks, to its team, and to its run of one rank of each team."""
+    """Transports to all ranks, to this rank's team, and to its run of one rank from each team."""
 
     def __init__(self, ranks: int, workers: int, bucket_bytes: float, *, overlapped: bool) -> None:
         self.rank, self.teams = dist.get_rank() if ranks > 1 else 0, ranks // workers

@@ -27,7 +27,7 @@ def block_sizes(lengths: Sequence[int], block_size: int) -> list[int]:
 
 
 def covariance_entries(lengths: Sequence[int], block_size: int, ranks: int) -> int:
-    """Return the least that the fullest rank holds, without listing what may be billions of blocks."""
+    """Return the least that the fullest rank holds, without listing the many blocks."""
     cuts = [divmod(run, block_size) for run in _runs(lengths, block_size)]
     whole = triangle_length(block_size)
     total = sum(count * whole + triangle_length(rest) for count, rest in cuts)

@@ -17,8 +17,8 @@ def label_for(prediction: torch.Tensor, label: torch.Tensor, name: str) -> torch
     )
     if not agrees or label.numel() != prediction.numel() or not label.numel():
         raise ValueError(
-            f"{name} has the shape {list(label.shape)} and the prediction {list(prediction.shape)}; "
-            "they must hold the same entries, and at least one"
+            f"{name} has the shape {list(label.shape)} and the prediction "
+            f"{list(prediction.shape)}; they must hold the same entries, and at least one"
         )
     return label.detach().reshape(prediction.shape).to(prediction.device)
 

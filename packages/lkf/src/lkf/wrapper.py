@@ -23,8 +23,8 @@ class KFOptimizerWrapper:
 
     The model is called as `model(**inputs, skip_loss=True)`, and n is the last dimension of
     `inputs["atype"]`. It returns a triple whose first item maps "energy" to [F, 1], "virial" to
-    [F, 9], and "force" and "updated_coord" to [F, n, 3]. Each update evaluates it afresh and selects
-    outputs y. With p = `update_prefactor` and r = label - y::
+    [F, 9], and "force" and "updated_coord" to [F, n, 3]. Each update evaluates it afresh and
+    selects outputs y. With p = `update_prefactor` and r = label - y::
 
         error = sqrt(F) * p * mean(|r|) / n;    g = the gradient of sum(p * sign(r) * y)
 
@@ -89,7 +89,7 @@ class KFOptimizerWrapper:
         *,
         atoms: Atoms = None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Make one update from the forces on each group of atoms. Return energies and all forces."""
+        """Make one update from the forces on each group of atoms. Return energies and forces."""
         last = self._update_groups(inputs, "force", Force_label, update_prefactor, atoms, None)
         return last["energy"].detach(), last["force"].detach()
 

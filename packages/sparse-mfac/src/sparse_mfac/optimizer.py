@@ -88,7 +88,8 @@ class WindowOptimizer(cuda_tools.CheckedOptimizer[Settings]):
         super().add_param_group(param_group)
 
     def state_bytes(self, group: Mapping[str, Any]) -> collections.Counter[torch.device]:
-        settings, first = self.read_settings(group), (self.param_groups or [group])[0]
+        settings = self.read_settings(group)
+        first = self.param_groups[0] if self.param_groups else group
         _require_one_system(self.read_settings(first), settings)
         lengths: collections.Counter[torch.device] = collections.Counter()
         for parameter in group["params"]:
@@ -107,7 +108,7 @@ class WindowOptimizer(cuda_tools.CheckedOptimizer[Settings]):
     def step(self, closure: Callable[[], float]) -> float: ...
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
-        """Add the gradient to the window and move the weights. Return the closure's loss, if any."""
+        """Add the gradient to the window and move the weights. Return any closure's loss."""
         loss = self.begin_step(closure)
         self._update()
         return loss

@@ -28,7 +28,7 @@ class SavedState(NamedTuple):
 
 
 class CheckedOptimizer(torch.optim.Optimizer, abc.ABC, Generic[Settings]):
-    """An optimizer that checks its groups and their memory, and loads checkpoints whole or not at all.
+    """An optimizer that checks its groups and their memory, and never loads half a checkpoint.
 
     A subclass reads a group's settings, takes the step, and checks restored state.
     """

@@ -108,7 +108,7 @@ def restore_tensors(
     device: torch.device,
     parameter: torch.Tensor | None = None,
 ) -> State:
-    """Return copies of the tensors that the specs describe, for this rank's shard of `parameter`."""
+    """Copy the tensors that the specs describe, for this rank's shard of `parameter`."""
     state: State = {}
     for name, spec in specs.items():
         source = checked_tensor(saved, name, spec, parameter)
@@ -136,4 +136,4 @@ def _own_part(parameter: torch.Tensor | None, saved: Any, spec: TensorSpec) -> t
             f"it is {saved.dtype} of shape {list(saved.shape)}, "
             f"not {spec.dtype} of shape [{spec.length}]"
         )
-    return saved.detach()
+    return torch.detach(saved)
