@@ -12,6 +12,7 @@ import torch
 import cuda_tools
 from benchmarks import (
     bench_blocks,
+    bench_compressors,
     bench_eight_bit,
     bench_galore,
     bench_kfac,
@@ -33,6 +34,8 @@ BENCHMARKS = {
     "lkf": bench_lkf.step,
     "kfac": bench_kfac.step,
     "kfac-traffic": bench_kfac.traffic,
+    "codecs": bench_compressors.codecs,
+    "ddp-exchange": bench_compressors.exchange,
     "blocks": bench_blocks.blocks,
 }
 

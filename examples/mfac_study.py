@@ -1,8 +1,6 @@
 """M-FAC beside tuned SGD and AdamW on two small tasks, or the grids that tuned them."""
 
-import argparse
 from functools import partial
-from pathlib import Path
 
 import study
 import tasks
@@ -19,7 +17,7 @@ def mfac(
 
 def sweep(task: tasks.Task) -> None:
     study.sweep(task, "SGD", study.sgd, lr=[0.03, 0.1, 0.3, 0.6, 1])
-    study.sweep(task, "AdamW", study.adamw, lr=[1e-3, 3e-3, 1e-2, 2e-2, 4e-2])
+    study.sweep(task, "AdamW", study.adamw, lr=[1e-3, 3e-3, 1e-2, 2e-2, 4e-2, 8e-2])
     for kind in DenseMFAC, SparseMFAC:
         make, name = partial(mfac, kind), kind.__name__
         rates = [0.25, 0.5, 1, 2, 4]
@@ -28,19 +26,12 @@ def sweep(task: tasks.Task) -> None:
     study.sweep(task, name, make, m=[1024], damp=[1e-6, 1e-2], rate=[1, 2, 4, 8])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sweep", action="store_true", help="takes about a quarter of an hour")
-    parser.add_argument("--steps", type=int, default=1000)
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--picture", type=Path, default=Path("out/mfac.png"))
-    args = parser.parse_args()
-    text, digits = tasks.text(1, 64, 32, args.steps), tasks.digits(args.steps // 2)
-    if args.sweep:
-        sweep(digits)
-        sweep(text)
-        return
-
+CONTENDERS = {
+    "DenseMFAC, m=64": lambda model: DenseMFAC(model.parameters()),
+    "DenseMFAC, m=256": partial(mfac, DenseMFAC, m=256, rate=1, damp=1e-3),
+    "SparseMFAC, m=64": partial(mfac, SparseMFAC, m=64, rate=2, damp=1e-2),
+    "SparseMFAC, m=1024": lambda model: SparseMFAC(model.parameters()),
+}
 
 if __name__ == "__main__":
-    main()
+    study.main(__doc__, "mfac", sweep, CONTENDERS)

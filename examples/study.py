@@ -1,11 +1,14 @@
 """Comparing optimizers on a task: grids of options, and plots of the best."""
 
+import argparse
 import dataclasses
 import itertools
 import statistics
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
+import tasks
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -96,3 +99,25 @@ def compare(studies: Sequence[tuple[Task, Mapping[str, Make]]], seeds: int, path
         by_time.set(xlabel="seconds")
         by_time.legend()
     save(figure, path)
+
+
+def main(
+    description: str, name: str, sweep: Callable[[Task], None], contenders: Mapping[str, Make]
+) -> None:
+    """Run a method's grids, or compare it with SGD and AdamW at their best rates."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--sweep", action="store_true", help="takes about a quarter of an hour")
+    parser.add_argument("--steps", type=int, default=1000, help="on text; digits get half as many")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--picture", type=Path, default=Path(f"out/{name}.png"))
+    args = parser.parse_args()
+    studies = []
+    for task, best in (
+        (tasks.text(1, 64, 32, args.steps), 3e-3),
+        (tasks.digits(args.steps // 2), 4e-2),
+    ):
+        if args.sweep:
+            sweep(task)
+        baselines = {"SGD": partial(sgd, lr=0.1), "AdamW": partial(adamw, lr=best)}
+        studies.append((task, {**baselines, **contenders}))
+    compare(studies, args.seeds, args.picture)

@@ -63,15 +63,26 @@ class DigitReader(nn.Sequential):
 
     def forward(self, rows: torch.Tensor) -> torch.Tensor:
         """Each row is 64 pixels and a label. Smoothing keeps a memorised set from looking good."""
-        logits = super().forward(rows[:, :-1].view(-1, 1, 8, 8) / 4 - 1)
-        return nn.functional.cross_entropy(logits, rows[:, -1].long(), label_smoothing=0.05)
+        return nn.functional.cross_entropy(
+            self._logits(rows), rows[:, -1].long(), label_smoothing=0.05
+        )
+
+    def accuracy(self, rows: torch.Tensor) -> float:
+        return self._logits(rows).argmax(1).eq(rows[:, -1]).float().mean().item()
+
+    def _logits(self, rows: torch.Tensor) -> torch.Tensor:
+        return super().forward(rows[:, :-1].view(-1, 1, 8, 8) / 4 - 1)
+
+
+def digit_rows() -> tuple[torch.Tensor, torch.Tensor]:
+    """Return training and held-out UCI digits (Alpaydin and Kaynak, 1998), from scikit-learn."""
+    rows = torch.column_stack([*map(torch.tensor, load_digits(return_X_y=True))]).float()
+    rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
+    return rows[500:], rows[:500]
 
 
 def digits(steps: int) -> Task:
-    """The UCI digits (Alpaydin and Kaynak, 1998), as scikit-learn ships them."""
-    rows = torch.column_stack([*map(torch.tensor, load_digits(return_X_y=True))]).float()
-    rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
-    training, held_out = rows[500:], rows[:500]
+    training, held_out = digit_rows()
     return Task(
         "Convolutional network on digits",
         DigitReader,

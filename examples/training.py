@@ -73,7 +73,7 @@ def train(
     state_bytes = sum(value.nbytes for value in values if isinstance(value, torch.Tensor))
     if hasattr(optimizer, "preconditioner"):
         state_bytes += sum(optimizer.preconditioner.memory_usage().values())
-    return Run(losses, elapsed, statistics.median(seconds), state_bytes)
+    return Run(losses, elapsed, statistics.mean(seconds[1:] or seconds), state_bytes)
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ python -c 'import torch; assert torch.cuda.is_available(), "PyTorch sees no GPU"
 CUDA_TOOLS_CUDA=ON CUDA_TOOLS_ARCHITECTURES=native CUDA_TOOLS_EMULATION=OFF \
   python -m pip install -q --no-index --no-build-isolation --no-deps --upgrade --target $out/site \
   -C build-dir="$PWD/$out/cmake" packages/cuda-tools
-PYTHONPATH=$(printf "$PWD/%s:" $out/site packages/{kfac-dist,lkf,micro-adam,sparse-mfac}/src)${PYTHONPATH:-}
+PYTHONPATH=$(printf "$PWD/%s:" $out/site packages/{comm-compressors,kfac-dist,lkf,micro-adam,sparse-mfac}/src)${PYTHONPATH:-}
 export PYTHONPATH PYTHONUNBUFFERED=1 OMP_NUM_THREADS=2  # five processes share the cores
 
 pytest=(python -m pytest -q -m gpu -p no:cacheprovider --tb=short)
@@ -34,5 +34,5 @@ for job in report tests memcheck racecheck synccheck; do
 done
 
 python -m benchmarks micro-adam eight-bit --device cuda --models gpt2 llama-1b --rounds 7
-python -m benchmarks micro-adam-options galore blocks mfac lkf kfac --device cuda --models gpt2 --rounds 7
+python -m benchmarks micro-adam-options galore blocks mfac lkf kfac codecs --device cuda --models gpt2 --rounds 7
 exit $status

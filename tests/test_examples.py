@@ -37,9 +37,19 @@ def test_the_demo_trains_and_draws(tmp_path):
     picture = tmp_path / "curves.png"
     table = python("examples/demo.py", "--steps", "30", "--picture", picture)
     losses = [float(loss) for loss in re.findall(r"^\w.*? (\d\.\d{3}) ", table, re.MULTILINE)]
-    assert len(losses) == 5
+    assert len(losses) == 6
+    assert re.search(r"^LKF +\d.*^Choco, Sign\(\) +\d", table, re.MULTILINE | re.DOTALL)
     assert max(losses) < 5  # guessing bytes gives 5.5
     assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("script", "length"),
+    [("mfac_study", "--steps=4"), ("kfac_study", "--steps=4"), ("copper", "--iterations=1")],
+)
+def test_a_study_draws(script, length, tmp_path):
+    python(f"examples/{script}.py", length, "--seeds=1", "--picture", tmp_path / "curves.png")
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_benchmark_prints_its_table():

@@ -13,6 +13,7 @@ void bind_window(nb::module_& module);
 void bind_packed(nb::module_& module);
 void bind_symmetric(nb::module_& module);
 void bind_threads(nb::module_& module);
+void bind_messages(nb::module_& module);
 }  // namespace cuda_tools
 
 NB_MODULE(_core, module) {
@@ -32,6 +33,7 @@ NB_MODULE(_core, module) {
   bind_micro_adam(module);
   bind_sparse_rows(module);
   bind_window(module);
+  bind_messages(module);
   bind_symmetric(module);
   bind_threads(module);
   bind_packed(module);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/micro_adam.h"
+#include "common/messages.h"
 #include "common/packed.h"
 #include "common/patch_gram.h"
 #include "common/window.h"
@@ -75,6 +76,8 @@ struct EighArguments {
   X(packed_downdate, const Context&, const PackedMatrix&)     \
   X(kalman_update, const Context&, const KalmanArguments&)    \
   X(copy_triangles, const Context&, const TriangleArguments&) \
+  X(encode_messages, const Context&, const EncodeArguments&)       \
+  X(decode_messages, const Context&, const DecodeArguments&)       \
   X(micro_adam, const Context&, const MicroAdamArguments&, Pass)
 
 // These are null on a GPU, where cuBLAS and cuSOLVER serve.

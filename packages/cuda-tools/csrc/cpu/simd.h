@@ -233,6 +233,26 @@ CT_INLINE void store_low_bytes(void* target, Words x) {
   memcpy(target, &bytes, kLanes);
 }
 
+// To an aligned address, without first reading its line into the cache. Other threads see such
+// stores only after `finish_streaming`.
+CT_INLINE void stream(float* target, Floats x) {
+#if defined(__AVX512F__)
+  _mm512_stream_ps(target, x);
+#elif defined(__AVX2__)
+  _mm256_stream_ps(target, x);
+#elif defined(__SSE2__)
+  _mm_stream_ps(target, x);
+#else
+  memcpy(target, &x, sizeof x);
+#endif
+}
+
+CT_INLINE void finish_streaming() {
+#if defined(__SSE2__)
+  _mm_sfence();
+#endif
+}
+
 // Unspecified for zero.
 CT_INLINE int lowest_bit(uint64_t mask) {
 #if defined(__BMI__)

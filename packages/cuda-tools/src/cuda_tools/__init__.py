@@ -10,6 +10,8 @@ from cuda_tools.codec8 import decode8, encode8
 from cuda_tools.eigh import eigh
 from cuda_tools.formats import BlockSparseRows, Coded4, Coded8, DenseRows, entries_per_row
 from cuda_tools.matmul import matmul
+from cuda_tools.message_format import Codec, Sender, Slot, residual_values
+from cuda_tools.messages import decode_messages, encode_messages
 from cuda_tools.micro_adam import micro_adam_step
 from cuda_tools.micro_adam_format import MicroAdamSettings
 from cuda_tools.optim import checkpoint, sharding
@@ -25,6 +27,7 @@ from cuda_tools.packed_format import (
     triangle_length,
 )
 from cuda_tools.patch_gram import Patches, add_patch_gram
+from cuda_tools.reference.rounding import mix64
 from cuda_tools.reference.window import refactor, solve_factored
 from cuda_tools.rule_format import RuleSettings, rule_state_specs
 from cuda_tools.rule_step import read_rule_state, rule_step, write_rule_state
@@ -47,6 +50,7 @@ __all__ = [
     "BlockSparseRows",
     "CheckedOptimizer",
     "CheckpointError",
+    "Codec",
     "Coded4",
     "Coded8",
     "DenseRows",
@@ -64,6 +68,8 @@ __all__ = [
     "Piece",
     "RuleSettings",
     "SavedState",
+    "Sender",
+    "Slot",
     "State",
     "TensorSpec",
     "Window",
@@ -81,16 +87,19 @@ __all__ = [
     "cpu_backends",
     "decode4",
     "decode8",
+    "decode_messages",
     "descend_rows",
     "eigh",
     "encode4",
     "encode8",
+    "encode_messages",
     "entries_per_row",
     "gather_rows",
     "kalman_update",
     "map_on_threads",
     "matmul",
     "micro_adam_step",
+    "mix64",
     "move_state",
     "pack_triangle",
     "packed_downdate",
@@ -98,6 +107,7 @@ __all__ = [
     "push_row",
     "read_rule_state",
     "refactor",
+    "residual_values",
     "row_dots",
     "rule_state_specs",
     "rule_step",

@@ -91,6 +91,18 @@ def _eigh(x: torch.Tensor) -> list[torch.Tensor]:
     return [(vectors.double() * values @ vectors.double().T).mul(64).round()]
 
 
+def _messages(x: torch.Tensor) -> list[torch.Tensor]:
+    source, results = x[0].mul(64).round().float(), []
+    for codec, size in zip(ct.Codec, (0, 0, 4, 100, 100), strict=True):
+        slot, residual = ct.Slot(codec, size), source.new_ones(_LENGTH + 1)
+        buffer = source.new_zeros(slot.nbytes(_LENGTH), dtype=torch.uint8)
+        overflow, target = source.new_zeros((), dtype=torch.int32), source.clone()
+        ct.encode_messages([(slot, source, residual, residual)], buffer, 1, overflow)
+        ct.decode_messages([(slot, target)], [ct.Sender(buffer, 0.5, 1)], keep=2)
+        results += [residual, target]
+    return results
+
+
 CASES: dict[str, Case] = {
     "block_topk": lambda x: [_rows(x).positions(), _rows(x).values],
     "gather_rows": lambda x: [ct.gather_rows(x[0], _rows(x)).values],
@@ -107,6 +119,7 @@ CASES: dict[str, Case] = {
     "packed, kalman": _kalman,
     "gram, triangles": _patch_gram,
     "eigh": _eigh,
+    "messages": _messages,
 }
 
 

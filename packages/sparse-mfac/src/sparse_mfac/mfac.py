@@ -37,7 +37,7 @@ class DenseMFAC(WindowOptimizer):
     def __init__(
         self,
         params: ParamsT,
-        lr: float | torch.Tensor = 1e-3,
+        lr: float | torch.Tensor = 2e-2,
         *,
         damp: float = 1e-2,
         m: int = 64,

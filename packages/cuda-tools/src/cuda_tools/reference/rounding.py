@@ -5,7 +5,7 @@ import torch
 _MASK32, _MASK64 = (1 << 32) - 1, (1 << 64) - 1
 
 
-def _mix64(x: int) -> int:
+def mix64(x: int) -> int:
     x = (x + 0x9E3779B97F4A7C15) & _MASK64
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _MASK64
     x = (x ^ x >> 27) * 0x94D049BB133111EB & _MASK64
@@ -13,7 +13,7 @@ def _mix64(x: int) -> int:
 
 
 def random_key(seed: int, stream: int, step: int) -> int:
-    return _mix64(_mix64(_mix64(seed) ^ stream) ^ step) >> 32
+    return mix64(mix64(mix64(seed) ^ stream) ^ step) >> 32
 
 
 def random_bits16(key: int, like: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,212 @@
+"""The codes beside plain PyTorch, and DDP's exchange on a link that `tc` slows down."""
+
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.nn.parallel import DistributedDataParallel
+
+import comm_compressors as cc
+from benchmarks.harness import Contender, Options, compare
+from benchmarks.models import SHAPES
+from comm_compressors.parts import Layout, Part
+from cuda_tools import Sender
+
+LENGTH = 1 << 24
+
+
+def _plain_top_k(g: torch.Tensor, error: torch.Tensor, work: torch.Tensor) -> object:
+    positions = torch.abs(error.add_(g), out=work).topk(len(g) // 100, sorted=False).indices
+    values = error[positions]
+    error.index_fill_(0, positions, 0)
+    return values, positions.int()
+
+
+def _packed(flags: torch.Tensor) -> torch.Tensor:
+    """One multiplication gathers eight bytes' low bits into the top byte."""
+    return flags.view(torch.int64).mul_(0x0102040810204080).bitwise_right_shift_(56).to(torch.uint8)
+
+
+def _plain_sign(g: torch.Tensor, error: torch.Tensor, work: torch.Tensor) -> object:
+    scale = torch.abs(error.add_(g), out=work).mean()
+    negative = error.signbit()
+    error.sub_(torch.copysign(scale, error, out=work))
+    return scale, _packed(negative)
+
+
+def _plain_qsgd(g: torch.Tensor, error: torch.Tensor, work: torch.Tensor) -> object:
+    """Three bits and a sign, so that two codes fill a byte."""
+    norm = (g @ g).sqrt()
+    codes = work.uniform_(8, 9).addcmul_(g, 7 / norm).to(torch.uint8).view(2, -1)
+    return norm, codes[0].bitwise_left_shift_(4).bitwise_or_(codes[1])
+
+
+CODES = {
+    "TopK(0.01) with error feedback": (cc.TopK(0.01), _plain_top_k, True),
+    "Sign() with error feedback": (cc.Sign(), _plain_sign, True),
+    "QSGD(3)": (cc.QSGD(3, unbiased=True), _plain_qsgd, False),
+}
+
+
+def codecs(options: Options) -> None:
+    """Encoding is timed as the exchanges call it, since `compress` has no residual."""
+    pool = torch.randn(4, LENGTH, device=options.device)
+    for title, (compressor, plain, feedback) in CODES.items():
+        residual, theirs, work = (pool.new_zeros(LENGTH + extra) for extra in (1, 0, 0))
+        part = Part(
+            compressor, work.shape, pool[0], cc.Key(), (residual, residual) if feedback else None
+        )
+        layout = Layout([part])
+        buffer = pool.new_zeros(layout.nbytes, dtype=torch.uint8)
+
+        def refresh(part: Part = part) -> None:
+            part.values = pool[torch.randint(4, ())]
+
+        contenders = [
+            Contender("encode", partial(layout.encode, buffer, 0), 12 if feedback else 8),
+            Contender(
+                "plain PyTorch", lambda p=part, rest=(theirs, work), f=plain: f(p.values, *rest)
+            ),
+            Contender(
+                "decode two senders",
+                partial(layout.decode, [Sender(buffer, 0.5, 0)] * 2, [work]),
+                4,
+            ),
+        ]
+        compare(title, contenders, LENGTH, options, refresh=refresh)
+
+
+class _Given(torch.autograd.Function):
+    """Hands each weight a ready gradient, so that a backward pass is all exchange."""
+
+    @staticmethod
+    def forward(ctx: object, gradients: list[torch.Tensor], *weights: torch.Tensor) -> torch.Tensor:
+        ctx.gradients = gradients
+        return torch.zeros(())
+
+    @staticmethod
+    def backward(ctx: object, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return None, *ctx.gradients
+
+
+class _Weights(torch.nn.ParameterList):
+    def __call__(self, gradients: list[torch.Tensor]) -> torch.Tensor:
+        return _Given.apply(gradients, *self)
+
+
+def _power_sgd(model: DistributedDataParallel) -> None:
+    state = powerSGD_hook.PowerSGDState(None, 1, start_powerSGD_iter=2)
+    model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+
+
+def _nothing(model: DistributedDataParallel) -> None:
+    def hook(_: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        future = torch.futures.Future()
+        future.set_result(bucket.buffer())
+        return future
+
+    model.register_comm_hook(None, hook)
+
+
+HOOKS: dict[str, Callable[[DistributedDataParallel], object]] = {
+    "float32 all-reduce": lambda model: None,
+    "PyTorch's fp16 hook": lambda model: model.register_comm_hook(
+        None, default_hooks.fp16_compress_hook
+    ),
+    "PyTorch's PowerSGD, rank 1": _power_sgd,
+    **{
+        f"{name}": partial(cc.compress_ddp, compressor=compressor)
+        for name, compressor in {
+            "Sign()": cc.Sign(),
+            "TopK(0.001)": cc.TopK(0.001),
+            "TopK(0.01)": cc.TopK(0.01),
+            "RandomK(0.01)": cc.RandomK(0.01),
+            "QSGD(3)": cc.QSGD(3),
+            "LowRank(1)": cc.LowRank(1),
+            "Half()": cc.Half(),
+        }.items()
+    },
+    "no exchange": _nothing,
+}
+
+
+def _time_hooks(rank: int, store: str, rounds: int) -> None:
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{store}", world_size=2, rank=rank)
+    shapes, models, handles = SHAPES["resnet18"], {}, {}
+    for name, attach in HOOKS.items():
+        # One bucket, as PowerSGD's hook hangs on gloo with several.
+        cap = 1000 if "PowerSGD" in name else None
+        weights = _Weights(torch.zeros(shape) for shape in shapes)
+        models[name] = DistributedDataParallel(
+            weights, bucket_cap_mb=cap, gradient_as_bucket_view=True
+        )
+        handles[name] = attach(models[name])
+    times: dict[str, list[float]] = {name: [] for name in HOOKS}
+    for turn in range(-3, rounds):
+        gradients = [torch.randn(shape) for shape in shapes]
+        for name, model in models.items():
+            model.zero_grad()
+            loss = model([gradient.clone() for gradient in gradients])
+            dist.barrier()
+            start = time.perf_counter()
+            loss.backward()
+            if turn >= 0:
+                times[name].append(time.perf_counter() - start)
+    if rank == 0:
+        print(f"{'':28}{'ms':>8}{'float32 / this':>16}{'PowerSGD / this':>17}{'MB sent':>9}")
+        for name, own in times.items():
+            ratios = (
+                statistics.median(
+                    theirs / ours for theirs, ours in zip(times[other], own, strict=True)
+                )
+                for other in ("float32 all-reduce", "PyTorch's PowerSGD, rank 1")
+            )
+            sent = f"{handles[name].bytes_sent / (rounds + 3) / 1e6:9.3f}" if handles[name] else ""
+            print(
+                f"{name:28}{1e3 * statistics.median(own):8.1f}{next(ratios):16.2f}{next(ratios):17.2f}{sent}",
+                flush=True,
+            )
+    dist.barrier()
+    os._exit(0)  # gloo's threads may abort an orderly shutdown
+
+
+def exchange(options: Options) -> None:
+    if os.geteuid() or not (shutil.which("ip") and shutil.which("tc")):
+        print("Skipped ddp-exchange: it needs root, ip and tc")
+        return
+    namespace = f"comm-compressors-{os.getpid()}"
+    inside = ["ip", "netns", "exec", namespace]
+    subprocess.run(["ip", "netns", "add", namespace], check=True)
+    try:
+        subprocess.run([*inside, "ip", "link", "set", "lo", "up"], check=True)
+        # Both directions share loopback's one queue, so each gets half of its rate.
+        for title, rate in ("1 Gbit/s each way", "2gbit"), ("unshaped loopback", None):
+            shaping = (
+                f"add dev lo root tbf rate {rate} burst 256kb latency 100ms"
+                if rate
+                else "del dev lo root"
+            )
+            subprocess.run([*inside, "tc", "qdisc", *shaping.split()], check=True)
+            print(
+                f"\nA backward pass with ResNet-18's gradients ready, two ranks, {title}",
+                flush=True,
+            )
+            command = [*inside, sys.executable, "-m", __name__, str(options.rounds)]
+            subprocess.run(command, check=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    finally:
+        subprocess.run(["ip", "netns", "del", namespace], check=True)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(_time_hooks, (f"{folder}/store", int(sys.argv[1])), 2)

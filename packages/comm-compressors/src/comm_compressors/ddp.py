@@ -1,0 +1,239 @@
+"""The communication hook for DistributedDataParallel."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from comm_compressors import exchanges
+from comm_compressors.codes import WHOLE
+from comm_compressors.compressor import Compressor
+from comm_compressors.handle import Handle
+from comm_compressors.link import Exchange, Link, Wait, run
+from comm_compressors.parts import Part, is_not_finite
+from comm_compressors.summable import LowRank, Summable, whole_rounds
+from cuda_tools import checks
+
+_CHUNK_MULTIPLE = 32
+
+
+def compress_ddp(
+    ddp_model: DistributedDataParallel,
+    compressor: Compressor,
+    *,
+    error_feedback: bool = True,
+    grad_scaler: torch.amp.GradScaler | None = None,
+    min_size: int = 4096,
+    uncompressed: Sequence[str] = (),
+    warmup_steps: int = 0,
+    exchange: str = "auto",
+    seed: int = 0,
+) -> Handle:
+    """Make a DDP model exchange compressed gradients. All ranks must call this alike.
+
+    Replicas stay bit-identical. If any rank's gradient is not finite, all get NaN, and the step
+    leaves no trace in the state.
+
+    Args:
+        error_feedback: Whether what compression loses is added to the next gradient. That takes
+            8 bytes for each compressed element.
+        grad_scaler: The loop's `GradScaler`, if it has one, so that residuals survive a new scale.
+        min_size: Smaller parameters travel whole.
+        uncompressed: Regular expressions for the names of more of those. Sparse gradients, such as
+            an embedding's, belong here under `Sign`, which cannot express a zero.
+        warmup_steps: How many steps at the start are not compressed.
+        exchange: "all_gather", "two_stage", or "all_reduce" for `Half` and `LowRank`. "auto" takes
+            that last one where it can, and two stages for `Sign` and `QSGD` from four ranks on.
+    """
+    if not isinstance(ddp_model, DistributedDataParallel):
+        raise TypeError(
+            f"compress_ddp needs a DistributedDataParallel, not a {type(ddp_model).__name__}"
+        )
+    if getattr(ddp_model, "skip_all_reduce_unused_params", False):
+        raise ValueError("compress_ddp needs every bucket; leave skip_all_reduce_unused_params off")
+    if sparse := [
+        name for name, m in ddp_model.module.named_modules() if getattr(m, "sparse", 0) is True
+    ]:
+        raise ValueError(f"compress_ddp needs dense gradients; give {sparse[0]!r} sparse=False")
+    return _Hook(
+        ddp_model,
+        compressor,
+        exchange,
+        error_feedback=error_feedback,
+        grad_scaler=grad_scaler,
+        min_size=min_size,
+        uncompressed=uncompressed,
+        warmup_steps=warmup_steps,
+        seed=seed,
+    )
+
+
+def _chosen_exchange(exchange: str, compressor: Compressor, ranks: int) -> str:
+    summable = isinstance(compressor, Summable)
+    checks.choice(
+        "exchange", exchange, ("auto", "all_gather", "two_stage") + ("all_reduce",) * summable
+    )
+    if exchange == "two_stage" and isinstance(compressor, LowRank):
+        raise ValueError("LowRank needs whole matrices, which the two_stage exchange cuts up")
+    if exchange != "auto":
+        return exchange
+    return (
+        "all_reduce"
+        if summable
+        else "two_stage"
+        if compressor.splits_well and ranks >= 4
+        else "all_gather"
+    )
+
+
+class _Hook(Handle):
+    """Collectives are issued only by the hook itself, and so in one order on all ranks.
+
+    Each bucket starts its exchange and moves the earlier ones on by a stage. The last finishes all.
+    """
+
+    def __init__(
+        self, model: DistributedDataParallel, compressor: Compressor, exchange: str, **options: Any
+    ) -> None:
+        self._link = Link(model.process_group)
+        named = {
+            name: parameter
+            for name, parameter in model.module.named_parameters()
+            if parameter.requires_grad and name not in model.parameters_to_ignore
+        }
+        super().__init__([self._link], named, compressor, **options)
+        self._exchange = _chosen_exchange(exchange, compressor, self._link.size)
+        self._names = {parameter: name for name, parameter in named.items()}
+        for name in filter(self._compressed.__contains__, named):
+            self._declare_state(name, named[name].shape)
+        self._start()
+        self._under_way: list[tuple[Exchange[None], Wait]] = []
+        self._overflows: list[torch.Tensor] = []
+        self._used: set[str] | None = (
+            set() if model.find_unused_parameters or model.static_graph else None
+        )
+        for name, parameter in named.items() if self._used is not None else ():
+            parameter.register_hook(functools.partial(self._mark_used, name))
+        model.register_comm_hook(self, _Hook._on_bucket)
+
+    def _options(self) -> dict[str, Any]:
+        return super()._options() | {"exchange": self._exchange}
+
+    def _chunks(self, length: int) -> list[range]:
+        size = -(-length // (self._link.size * _CHUNK_MULTIPLE)) * _CHUNK_MULTIPLE
+        return [range(length)[rank * size : (rank + 1) * size] for rank in range(self._link.size)]
+
+    def _declare_state(self, name: str, shape: torch.Size) -> None:
+        if isinstance(self.compressor, Summable) and (
+            length := self.compressor.memory_length(shape)
+        ):
+            self._declare(name, "memory", length)
+        if self._feedback and self._exchange != "two_stage":
+            self._declare(name, "residual", shape.numel() + 1)
+        elif self._feedback:
+            chunks = self._chunks(shape.numel())
+            for rank, chunk in enumerate(chunks):
+                self._declare(name, f"residual {rank}", len(chunk) + 1)
+            self._declare(name, "second residual", len(chunks[self._link.rank]) + 1)
+
+    def _mark_used(self, name: str, gradient: torch.Tensor | None) -> None:
+        if gradient is not None and self._used is not None:
+            self._used.add(name)
+
+    @torch.no_grad()
+    def _on_bucket(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        buffer = bucket.buffer()
+        future: torch.futures.Future[torch.Tensor] = torch.futures.Future(
+            devices=[] if buffer.is_cpu else [buffer.device]
+        )
+        with torch.autocast(buffer.device.type, enabled=False):
+            if bucket.index() == 0:
+                self._begin_step()
+                self._under_way = []
+                self._overflows = [
+                    self._link.confirm_agreement(self._step_settings(), buffer.device)
+                ]
+            earlier, self._under_way = self._under_way, []
+            newest = self._advanced(self._exchange_bucket(bucket, future))
+            for exchange, wait in earlier:
+                self._under_way += (
+                    [(exchange, wait)] if wait.is_last else self._advanced(exchange, wait)
+                )
+            self._under_way += newest
+            while bucket.is_last() and self._under_way:
+                self._under_way += self._advanced(*self._under_way.pop(0))
+        if bucket.is_last():
+            self._end_step(torch.stack([flag.to(buffer.device) for flag in self._overflows]).any())
+            self._used = None if self._used is None else set()
+        return future
+
+    def _advanced(
+        self, exchange: Exchange[None], wait: Wait | None = None
+    ) -> list[tuple[Exchange[None], Wait]]:
+        if wait:
+            wait.finish()
+        following = next(exchange, None)
+        return [(exchange, following)] if following else []
+
+    def _exchange_bucket(
+        self, bucket: dist.GradBucket, future: torch.futures.Future[torch.Tensor]
+    ) -> Exchange[None]:
+        buffer, parameters = bucket.buffer(), bucket.parameters()
+        values, scale = self._unscaled(buffer)
+        flats = values.split_with_sizes([parameter.numel() for parameter in parameters])
+        named = {
+            self._names[p]: flat for p, flat in zip(parameters, flats, strict=True) if len(flat)
+        }
+        if not named:
+            overflow = buffer.new_zeros((), dtype=torch.bool)
+        elif self._coder is WHOLE:
+            values = yield from self._link.all_reduce(values.div_(self._link.size))
+            overflow = is_not_finite(values)
+        elif self._exchange == "two_stage":
+            overflow = yield from self._in_two_stages(named)
+        elif self._exchange == "all_gather":
+            overflow = yield from exchanges.all_gather(
+                self._link, [self._part(*item) for item in named.items()]
+            )
+        else:
+            overflow = yield from self._by_all_reduce(named)
+        self._overflows.append(overflow | self._overflows[0].to(buffer.device))
+        self._deliver(values, scale, buffer, self._overflows[-1])
+        future.set_result(buffer)
+
+    def _part(self, name: str, values: torch.Tensor, chunk: int | None = None) -> Part:
+        """DDP drops the result for a parameter that no rank used, so an idle one holds its residual."""
+        shape = self._named[name].shape if chunk is None else values.shape
+        role = "residual" if chunk is None else f"residual {chunk}"
+        residual = self._state(name, role) if self._used is None or name in self._used else None
+        return Part(self._coder_of(name), shape, values, self._key(name, chunk or 0), residual)
+
+    def _by_all_reduce(self, named: dict[str, torch.Tensor]) -> Exchange[torch.Tensor]:
+        codes, ranks = [], self._link.size
+        for name, values in named.items():
+            part = self._part(name, values)
+            if isinstance(part.compressor, Summable):
+                codes.append(part.compressor.rounds(part, ranks, self._state(name, "memory")))
+            else:
+                codes.append(whole_rounds(part, ranks))
+        return exchanges.all_reduce(self._link, codes, 2 if isinstance(self._coder, LowRank) else 1)
+
+    def _in_two_stages(self, named: dict[str, torch.Tensor]) -> Exchange[torch.Tensor]:
+        wanted = set(named)
+        if self._used is not None:
+            # Under this setting DDP also waits for the device to learn which were used.
+            own = next(iter(named.values())).new_tensor([name in self._used for name in named])
+            counts = run(self._link.all_reduce(own)).tolist()
+            wanted = {name for name, count in zip(named, counts, strict=True) if count}
+        chunks: list[list[Part]] = [[] for _ in range(self._link.size)]
+        seconds = []
+        for name, values in named.items():
+            for rank, chunk in enumerate(self._chunks(len(values))):
+                if chunk:
+                    chunks[rank].append(self._part(name, values[chunk.start : chunk.stop], rank))
+                if chunk and rank == self._link.rank:
+                    seconds.append(self._state(name, "second residual") if name in wanted else None)
+        return exchanges.two_stage(self._link, chunks, seconds)

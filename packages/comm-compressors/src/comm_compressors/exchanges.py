@@ -1,0 +1,100 @@
+"""The ways in which ranks replace their parts' values by the mean of what all of them sent.
+
+Each is a generator that yields when it needs a transfer, so that a caller can overlap several
+without threads or callbacks. It returns whether any rank met a value that is not finite.
+"""
+
+import collections
+import contextlib
+from collections.abc import Callable, Sequence
+
+import torch
+
+from comm_compressors.link import Exchange, Link
+from comm_compressors.parts import Layout, Part, Residual, is_not_finite, overflow_in
+from comm_compressors.summable import Rounds
+from cuda_tools import Sender
+
+
+def _averaging(buffers: torch.Tensor) -> list[Sender]:
+    return [Sender(buffer, 1 / len(buffers), rank) for rank, buffer in enumerate(buffers)]
+
+
+def _zeros(parts: Sequence[Part], *shape: int) -> torch.Tensor:
+    return parts[0].values.new_zeros(shape, dtype=torch.uint8)
+
+
+def all_gather(
+    link: Link,
+    parts: Sequence[Part],
+    on_encoded: Callable[[Layout, torch.Tensor], None] | None = None,
+) -> Exchange[torch.Tensor]:
+    """Every rank decodes every message."""
+    layout = Layout(parts)
+    buffer = layout.encode(_zeros(parts, layout.nbytes), link.rank)
+    if on_encoded:
+        on_encoded(layout, buffer)
+    buffers = yield from link.all_gather(buffer)
+    layout.decode(_averaging(buffers))
+    return overflow_in(buffers).any()
+
+
+def reduce_scatter(
+    link: Link, chunks: Sequence[Sequence[Part]], targets: Sequence[torch.Tensor] | None = None
+) -> Exchange[torch.Tensor]:
+    """Rank j gets the mean of `chunks[j]`, in those parts or in `targets`."""
+    layouts = [Layout(parts) for parts in chunks]
+    buffers = _zeros(chunks[0], link.size, max(layout.nbytes for layout in layouts))
+    for layout, buffer in zip(layouts, buffers, strict=True):
+        layout.encode(buffer, link.rank)
+    flags = overflow_in(buffers)
+    flags.copy_(flags.amax())
+    received = yield from link.all_to_all(buffers)
+    layouts[link.rank].decode(_averaging(received), targets)
+    return overflow_in(received).any()
+
+
+def two_stage(
+    link: Link, chunks: Sequence[Sequence[Part]], second_residuals: Sequence[Residual | None]
+) -> Exchange[torch.Tensor]:
+    """Each rank averages one chunk, and compresses that again for all (Tang et al., 2021).
+
+    A rank sends less than two messages' worth, however many there are.
+    """
+    overflow = yield from reduce_scatter(link, chunks)
+    for part in (part for parts in chunks for part in parts):
+        part.key = part.key._replace(tensor=part.key.tensor | 1 << 63)
+    for part, residual in zip(chunks[link.rank], second_residuals, strict=True):
+        part.residual = residual
+    layouts = [Layout(parts) for parts in chunks]
+    buffer = layouts[link.rank].encode(
+        _zeros(chunks[0], max(layout.nbytes for layout in layouts)), link.rank
+    )
+    buffers = yield from link.all_gather(buffer)
+    for rank, layout in enumerate(layouts):
+        layout.decode([Sender(buffers[rank], 1, rank)])
+    return overflow | overflow_in(buffers).any()
+
+
+def all_reduce(link: Link, codes: Sequence[Rounds], most_rounds: int) -> Exchange[torch.Tensor]:
+    """Each round sums what the codes yield, in one transfer for each dtype."""
+    waiting, overflows = [(code, next(code)) for code in codes], []
+    for number in range(1, most_rounds + 1):
+        by_dtype = collections.defaultdict(list)
+        for code, tensor in waiting:
+            by_dtype[tensor.dtype].append((code, tensor))
+        waiting = []
+        for left, alike in zip(range(len(by_dtype), 0, -1), by_dtype.values(), strict=True):
+            flat = torch.cat([tensor.reshape(-1) for _, tensor in alike])
+            total = yield from link.all_reduce(flat, is_last=number == most_rounds and left == 1)
+            overflows.append(is_not_finite(total))
+            for (code, tensor), its in zip(
+                alike, total.split([t.numel() for _, t in alike]), strict=True
+            ):
+                with contextlib.suppress(StopIteration):
+                    # A copy is aligned alike in every bucket, and so rounds alike in BLAS.
+                    summed = its.view(tensor.shape)
+                    waiting.append(
+                        (code, code.send(summed if tensor.ndim == 1 else summed.clone()))
+                    )
+    return torch.stack(overflows).any()

@@ -1,0 +1,342 @@
+"""What all decentralized methods share: being an optimizer around another, and their neighbours."""
+
+import abc
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+from torch.optim.optimizer import StateDict
+
+import cuda_tools
+from comm_compressors import weights
+from comm_compressors.codes import checked_compressor, compressor_for
+from comm_compressors.compressor import Compressor, Key
+from comm_compressors.link import Link, run
+from comm_compressors.parts import Layout, Part, Residual, is_not_finite, overflow_in
+from comm_compressors.topology import Topology, mixing_matrices
+from cuda_tools import NonFiniteReport, RuleSettings, Sender, State, TensorSpec, checkpoint, checks
+
+
+@dataclasses.dataclass
+class Member:
+    """One trained tensor."""
+
+    number: int
+    weight: torch.Tensor
+    compressor: Compressor
+    state: State
+
+
+class Gossip(torch.optim.Optimizer, abc.ABC):
+    """Wraps an optimizer, whose groups it shares. Each rank has its own model, without DDP.
+
+    Args:
+        topology: One of "complete", "ring", "torus", "exponential" and, for `DPSGD`,
+            "one-peer-exp", or a mixing matrix.
+        min_size: Smaller tensors travel whole. A group may have its own.
+        stochastic_rounding: Whether mixing rounds bfloat16 weights stochastically.
+    """
+
+    format_version = 1
+    contractive: ClassVar[bool] = True
+    _step_supports_amp_scaling = True  # so that a rank whose scaler overflowed still takes part
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        *,
+        compressor: Compressor,
+        topology: Topology,
+        min_size: int = 4096,
+        stochastic_rounding: bool = True,
+        seed: int = 0,
+        process_group: "dist.ProcessGroup | None" = None,
+    ) -> None:
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise TypeError(
+                f"{type(self).__name__} wraps an optimizer, not a {type(optimizer).__name__}"
+            )
+        self.optimizer, self._link, self.steps = optimizer, Link(process_group), 0
+        self._compressor = checked_compressor(compressor).resolved(contractive=self.contractive)
+        self._matrices = self._mixing(topology)
+        self._min_size = checks.integer("min_size", min_size, 0, 1 << 62)
+        self._rounding, self._seed = (
+            checks.flag("stochastic_rounding", stochastic_rounding),
+            checks.seed(seed),
+        )
+        self._states: dict[int, State] = {}
+        self._in_flight: Callable[[], None] | None = None
+        self._agreed: list[int] | None = None
+        members = self._members()
+        device = weights.one_device(type(self).__name__, (member.weight for member in members))
+        needed = sum(spec.nbytes for member in members for spec in self._specs(member).values())
+        checks.fits(type(self).__name__, needed, device, "use a sparser topology, or DPSGD")
+        # The groups are the wrapped optimizer's, so only the hooks are set up.
+        super().__setstate__({})
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        return self.optimizer.param_groups
+
+    @property
+    def state(self) -> Any:  # type: ignore[override]
+        return self.optimizer.state
+
+    @property
+    def defaults(self) -> dict[str, Any]:  # type: ignore[override]
+        return self.optimizer.defaults
+
+    @property
+    def bytes_sent(self) -> int:
+        return self._link.bytes_sent
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.finish()
+        dropped = "step", "_non_finite"  # a scheduler's wrapper is tied to this object
+        return {name: value for name, value in vars(self).items() if name not in dropped}
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.optimizer.add_param_group(param_group)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.optimizer.zero_grad(set_to_none)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        """Take the wrapped optimizer's step, and mix. After an overflow, a rank only mixes."""
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        with torch.no_grad():
+            members = self._members()
+            if self._agreed != (numbers := [member.number for member in members]):
+                self.finish()
+                self._link.require_agreement(
+                    self._options(members) | {"own rank": None, "steps": self.steps}
+                )
+                self._agreed = numbers
+            if fresh := [member for member in members if member.number not in self._states]:
+                self._enrol(fresh)
+            self._step(
+                members, self.optimizer.step if self._gradients_are_usable() else lambda: None
+            )
+        self.steps += 1
+        self._non_finite.poll()
+        return loss
+
+    def finish(self) -> None:
+        """Wait for any exchange in flight. Call this before the process group is destroyed."""
+        in_flight, self._in_flight = self._in_flight, None
+        if in_flight:
+            in_flight()
+
+    @torch.no_grad()
+    def consensus_distance(self) -> float:
+        """Return the mean squared distance of the ranks' weights from their mean. All must call it."""
+        self.finish()
+        distances = [(self._link.mean(m.weight) - m.weight).square().sum() for m in self._members()]
+        return float(self._link.mean(torch.stack(distances).sum()))
+
+    @contextlib.contextmanager
+    def averaged(self, model: torch.nn.Module | None = None) -> Iterator[None]:
+        """Give all ranks the mean weights, and a model's mean buffers, inside the block.
+
+        Evaluate and save the model there. All ranks must enter it.
+        """
+        self.finish()
+        buffers = [b for b in model.buffers() if b.is_floating_point()] if model else []
+        tensors = [*(member.weight.detach() for member in self._members()), *buffers]
+        own = [tensor.clone() for tensor in tensors]
+        try:
+            for tensor in tensors:
+                tensor.copy_(self._link.mean(tensor))
+            yield
+        finally:
+            for tensor, values in zip(tensors, own, strict=True):
+                tensor.copy_(values)
+
+    def memory_usage(self) -> dict[str, int]:
+        """Return the bytes of state that this process holds for mixing, by part."""
+        return {"gossip": sum(t.nbytes for state in self._states.values() for t in state.values())}
+
+    def state_dict(self) -> StateDict:
+        """Return the wrapped optimizer's state with this rank's under "gossip". Save one a rank."""
+        self.finish()
+        own = {
+            "format_version": self.format_version,
+            "steps": self.steps,
+            "state": dict(self._states),
+        }
+        return self.optimizer.state_dict() | {
+            "gossip": own | {"options": self._options(self._members())}
+        }
+
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        """Restore both, or raise and change nothing."""
+        self.finish()
+        members = {member.number: member for member in self._members()}
+        with checkpoint.explained(f"{type(self).__name__} cannot load the checkpoint"):
+            saved, states = state_dict["gossip"], {}
+            checkpoint.require_version(saved["format_version"], self.format_version)
+            remedy = "Each rank loads its own checkpoint, at the same number of ranks and with the same options."
+            checkpoint.require_same(
+                "rank or configuration",
+                saved["options"],
+                self._options([*members.values()]),
+                remedy,
+            )
+            steps = checks.integer("steps", saved["steps"], 0, 1 << 62)
+            for number in saved["state"].keys() & members.keys():
+                member = members[number]
+                states[number] = checkpoint.restore_tensors(
+                    saved["state"][number], self._specs(member), member.weight.device
+                )
+                for name, tensor in states[number].items():
+                    checks.finite(name, tensor)
+        self.optimizer.load_state_dict({key: v for key, v in state_dict.items() if key != "gossip"})
+        self.steps, self._states, self._agreed = steps, states, None
+
+    @abc.abstractmethod
+    def _step(self, members: list[Member], local_step: Callable[[], object]) -> None: ...
+
+    @abc.abstractmethod
+    def _state_lengths(self, member: Member) -> dict[str, int]: ...
+
+    def _begin(self, members: list[Member]) -> None:
+        """Fill the state of tensors that are about to take their first step."""
+
+    def _mixing(self, topology: Topology) -> list[torch.Tensor]:
+        return mixing_matrices(topology, self._link.size, symmetric=True)
+
+    def _options(self, members: Sequence[Member]) -> dict[str, Any]:
+        options = {
+            "method": type(self).__name__,
+            "own rank": self._link.rank,
+            "ranks": self._link.size,
+        }
+        options |= {"seed": self._seed, **self._compressor.settings()}
+        options["topology"] = [
+            [matrix.nonzero().tolist(), matrix[matrix > 0].tolist()] for matrix in self._matrices
+        ]
+        return options | {
+            f"tensor {m.number}": f"{list(m.weight.shape)} as {type(m.compressor).__name__}"
+            for m in members
+        }
+
+    def _specs(self, member: Member) -> dict[str, TensorSpec]:
+        lengths = self._state_lengths(member)
+        return {
+            name: TensorSpec(length, torch.float32, "gossip") for name, length in lengths.items()
+        }
+
+    def _members(self) -> list[Member]:
+        members = []
+        listed = ((p, group) for group in self.param_groups for p in group["params"])
+        for number, (weight, group) in enumerate(listed):
+            if weight.requires_grad and weight.numel():
+                weights.refuse_sharded(type(self).__name__, weight)
+                checks.float_tensor("a parameter", weight)
+                compressor = compressor_for(
+                    self._compressor, weight.shape, group.get("min_size", self._min_size)
+                )
+                members.append(Member(number, weight, compressor, self._states.get(number, {})))
+        return members
+
+    def _enrol(self, members: list[Member]) -> None:
+        for member in members:
+            member.state |= cuda_tools.allocate_tensors(self._specs(member), member.weight.device)
+        self._begin(members)
+        self._states |= {member.number: member.state for member in members}
+
+    @functools.cached_property
+    def _non_finite(self) -> NonFiniteReport:
+        return NonFiniteReport("steps only mixed, as a gradient held a NaN or an infinity")
+
+    def _gradients_are_usable(self) -> bool:
+        """One bad element would spread to all ranks, which is worth waiting for the device."""
+        gradients = [
+            p.grad for group in self.param_groups for p in group["params"] if p.grad is not None
+        ]
+        if (found := getattr(self, "found_inf", None)) is not None:
+            if (scale := getattr(self, "grad_scale", None)) is not None:
+                torch._foreach_div_(gradients, scale.reshape(()))
+            return not found
+        values = [g._values() if g.is_sparse else g for g in gradients]
+        flags = [is_not_finite(tensor) for tensor in values if tensor.numel()]
+        overflowed = bool(flags and torch.stack(flags).any())
+        self._non_finite.counter(torch.device("cpu")).add_(overflowed)
+        return not overflowed
+
+    @property
+    def _neighbours(self) -> dict[int, float]:
+        """The weight of each rank that this step hears from, and of this one."""
+        row = self._matrices[self.steps % len(self._matrices)][self._link.rank].tolist()
+        return {
+            rank: weight for rank, weight in enumerate(row) if weight or rank == self._link.rank
+        }
+
+    def _send(
+        self,
+        members: Sequence[Member],
+        values: Sequence[torch.Tensor],
+        residuals: Sequence[Residual | None] = (),
+    ) -> tuple[Layout, Sender, Callable[[], list[Sender]]]:
+        """Start sending. Return the layout, the own message, and a wait for all that are mixed."""
+        parts = [
+            Part(
+                m.compressor, m.weight.shape, flat, Key(self._seed, self.steps, m.number), residual
+            )
+            for m, flat, residual in zip(
+                members, values, residuals or [None] * len(members), strict=True
+            )
+        ]
+        layout, own, neighbours = Layout(parts), self._link.rank, self._neighbours
+        buffer = layout.encode(values[0].new_zeros(layout.nbytes, dtype=torch.uint8), own)
+        listeners = (
+            self._matrices[self.steps % len(self._matrices)][:, own].nonzero().flatten().tolist()
+        )
+        exchange = self._link.gossip(
+            buffer, *([rank for rank in ranks if rank != own] for ranks in (listeners, neighbours))
+        )
+        started = next(exchange)
+
+        def receive() -> list[Sender]:
+            started.finish()
+            buffers = run(exchange)
+            if torch.stack([overflow_in(its) for its in buffers.values()]).any():
+                raise FloatingPointError(
+                    f"{type(self).__name__} met weights that are not finite here or at a neighbour; "
+                    "lower the rate or consensus_stepsize, or compress less"
+                )
+            return [Sender(buffers[rank], weight, rank) for rank, weight in neighbours.items()]
+
+        return layout, Sender(buffer, 1, own), receive
+
+    def _move(
+        self,
+        members: Sequence[Member],
+        directions: Sequence[torch.Tensor],
+        rates: Sequence[float] = (),
+    ) -> None:
+        """Add each direction, times its rate or 1, to its weight."""
+        # The top bit sets these random bits apart from those of the wrapped optimizer.
+        stream = 1 << 63 | self._link.rank << 32
+        settings = (
+            RuleSettings(
+                weights.DESCENT, -rate, stochastic_rounding=self._rounding, seed=self._seed
+            )
+            for rate in rates or [1] * len(members)
+        )
+        moves = zip(settings, members, directions, strict=True)
+        weights.descend(
+            ((s, m.weight, direction, stream | m.number) for s, m, direction in moves), self.steps
+        )
+
+    def _assign(self, members: Sequence[Member], values: Sequence[torch.Tensor]) -> None:
+        self._move(
+            members,
+            [flat.view(m.weight.shape) - m.weight for m, flat in zip(members, values, strict=True)],
+        )

@@ -1,0 +1,152 @@
+"""Collectives on a process group, and a count of the bytes that they send."""
+
+import hashlib
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from cuda_tools import checkpoint
+
+Result = TypeVar("Result")
+
+
+class Wait(NamedTuple):
+    """Transfers that an exchange needs before it goes on, and whether it will start any more."""
+
+    works: Sequence[Any]
+    is_last: bool
+
+    def finish(self) -> None:
+        for work in self.works:
+            work.wait()
+
+
+Exchange = Generator[Wait, None, Result]
+
+
+def run(exchange: Exchange[Result]) -> Result:
+    while True:
+        try:
+            next(exchange).finish()
+        except StopIteration as end:
+            return end.value  # type: ignore[no-any-return]
+
+
+class Link:
+    """Without `torch.distributed`, there is one rank and nothing is sent."""
+
+    def __init__(self, group: "dist.ProcessGroup | None") -> None:
+        joined = dist.is_available() and dist.is_initialized()
+        self.group, self.bytes_sent = group, 0
+        self.size, self.rank = (
+            (dist.get_world_size(group), dist.get_rank(group)) if joined else (1, 0)
+        )
+        if self.rank < 0:
+            raise ValueError("this rank is not in process_group")
+        self._unchecked: tuple[torch.Tensor, torch.cuda.Event, Mapping[str, Any]] | None = None
+
+    def all_gather(self, buffer: torch.Tensor, *, is_last: bool = True) -> Exchange[torch.Tensor]:
+        """Return the ranks' flat buffers as rows."""
+        if self.size == 1:
+            return buffer[None]
+        gathered = buffer.new_empty(self.size, len(buffer))
+        self.bytes_sent += (self.size - 1) * buffer.nbytes
+        yield Wait([dist.all_gather(list(gathered), buffer, self.group, async_op=True)], is_last)
+        return gathered
+
+    def all_to_all(self, rows: torch.Tensor, *, is_last: bool = False) -> Exchange[torch.Tensor]:
+        """Send row j to rank j, and return the rows received."""
+        if self.size == 1:
+            return rows
+        received = torch.empty_like(rows)
+        self.bytes_sent += (self.size - 1) * rows[0].nbytes
+        yield Wait(
+            [dist.all_to_all_single(received, rows, group=self.group, async_op=True)], is_last
+        )
+        return received
+
+    def all_reduce(self, flat: torch.Tensor, *, is_last: bool = True) -> Exchange[torch.Tensor]:
+        """Return the sum in rank order, and leave `flat` undefined.
+
+        The back ends' own order depends on an element's place, which a restarted DDP changes.
+        """
+        if self.size == 2:
+            self.bytes_sent += flat.nbytes
+            yield Wait([dist.all_reduce(flat, group=self.group, async_op=True)], is_last)
+        if self.size <= 2:
+            return flat
+        rows = torch.nn.functional.pad(flat, (0, -len(flat) % self.size)).view(self.size, -1)
+        first, *others = yield from self.all_to_all(rows)
+        total = first.float()
+        for other in others:
+            total += other
+        return (yield from self.all_gather(total.to(flat.dtype), is_last=is_last)).view(-1)[
+            : len(flat)
+        ]
+
+    def gossip(
+        self, buffer: torch.Tensor, targets: Sequence[int], sources: Sequence[int]
+    ) -> Exchange[dict[int, torch.Tensor]]:
+        """Return the buffers of `sources` and of this rank, by rank."""
+        received = {source: torch.empty_like(buffer) for source in sources}
+        operations = [
+            dist.P2POp(dist.isend, buffer, group=self.group, group_peer=peer) for peer in targets
+        ]
+        operations += (
+            dist.P2POp(dist.irecv, its, group=self.group, group_peer=peer)
+            for peer, its in received.items()
+        )
+        self.bytes_sent += len(targets) * buffer.nbytes
+        yield Wait(dist.batch_isend_irecv(operations) if operations else [], True)
+        return received | {self.rank: buffer}
+
+    def broadcast(self, tensor: torch.Tensor) -> None:
+        """Give all ranks the first one's values, whatever the strides."""
+        if self.size > 1:
+            values = tensor.contiguous()
+            dist.broadcast(values, group=self.group, group_src=0)
+            tensor.copy_(values)
+
+    def mean(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return the ranks' mean in float64. This is for evaluation, and is not counted."""
+        total = tensor.to(torch.float64, copy=True, memory_format=torch.contiguous_format)
+        if self.size > 1:
+            dist.all_reduce(total, group=self.group)
+        return total.div_(self.size)
+
+    def require_agreement(self, settings: Mapping[str, Any]) -> None:
+        """Raise on all ranks, naming the difference, unless their settings are equal."""
+        everyones: list[Any] = [settings] * self.size
+        if self.size > 1:
+            dist.all_gather_object(everyones, settings, self.group)
+        for rank, theirs in enumerate(everyones):
+            checkpoint.require_same(
+                f"configuration on rank {rank}", theirs, settings, "All ranks must agree."
+            )
+
+    def confirm_agreement(self, settings: Mapping[str, Any], device: torch.device) -> torch.Tensor:
+        """The same in 16 bytes, before messages whose sizes might differ. Return whether they differ.
+
+        So that nothing waits for a GPU, it is the next call that raises there.
+        """
+        if self._unchecked:
+            (differ, arrived, earlier), self._unchecked = self._unchecked, None
+            arrived.synchronize()
+            if differ:
+                self.require_agreement(earlier)
+        digest = int(hashlib.sha256(repr(settings).encode()).hexdigest()[:15], 16)
+        extremes = torch.tensor([digest, -digest], device="cpu").to(
+            device, non_blocking=device.type == "cuda"
+        )
+        if self.size > 1:
+            dist.all_reduce(extremes, dist.ReduceOp.MAX, self.group)
+            self.bytes_sent += 2 * extremes.nbytes * (self.size - 1) // self.size
+        differ = extremes.sum() != 0
+        if differ.is_cuda:
+            on_host = differ.to("cpu", non_blocking=True)
+            self._unchecked = on_host, torch.cuda.current_stream(device).record_event(), settings
+        elif differ:
+            self.require_agreement(settings)
+        return differ

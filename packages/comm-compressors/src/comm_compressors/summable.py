@@ -1,0 +1,140 @@
+"""Compressors whose codes can be added up on the way, so that ranks all-reduce them."""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Generator
+
+import torch
+
+from comm_compressors.compressor import Compressor, Key
+from comm_compressors.parts import Part, Residual
+from cuda_tools import checks
+
+Rounds = Generator[torch.Tensor, torch.Tensor, None]
+"""Yields tensors, and is sent each one's sum over the ranks. It ends by writing the mean."""
+
+
+class Summable(Compressor):
+    def __post_init__(self) -> None:
+        self.check()
+
+    @abc.abstractmethod
+    def rounds(self, part: Part, ranks: int, memory: Residual | None) -> Rounds:
+        """`memory` is the old and the new tensor of `memory_length` floats, which start as zeros."""
+
+    def memory_length(self, shape: torch.Size) -> int:
+        return 0
+
+
+def whole_rounds(part: Part, ranks: int) -> Rounds:
+    part.values.copy_((yield part.values / ranks))
+
+
+@dataclasses.dataclass
+class Half(Summable):
+    """Sends float16 or bfloat16. Ranks divide by their number first, so that no sum overflows."""
+
+    dtype: torch.dtype = torch.bfloat16
+
+    def check(self) -> None:
+        if self.dtype not in (torch.float16, torch.bfloat16):
+            raise ValueError(f"dtype must be torch.float16 or torch.bfloat16, not {self.dtype}")
+
+    def nbytes(self, shape: torch.Size) -> int:
+        return 2 * shape.numel()
+
+    def encode(self, tensor: torch.Tensor, key: Key) -> torch.Tensor:
+        return tensor.view(-1).to(self.dtype).view(torch.uint8)
+
+    def decode(self, payload: torch.Tensor, shape: torch.Size, key: Key) -> torch.Tensor:
+        return payload.view(self.dtype).float()
+
+    def consensus_stepsize(self, shape: torch.Size) -> float:
+        return 1
+
+    def rounds(self, part: Part, ranks: int, memory: Residual | None) -> Rounds:
+        corrected = (
+            part.values if part.residual is None else part.values.add_(part.residual[0][:-1])
+        )
+        share = torch.div(corrected, ranks, out=torch.empty_like(corrected, dtype=self.dtype))
+        if part.residual is not None:
+            torch.sub(corrected, share, alpha=ranks, out=part.residual[1][:-1])
+        part.values.copy_((yield share))
+
+
+def _orthonormal(columns: torch.Tensor) -> torch.Tensor:
+    basis: torch.Tensor = torch.linalg.qr(columns).Q
+    return basis.contiguous()
+
+
+@dataclasses.dataclass
+class LowRank(Summable):
+    """PowerSGD (Vogels et al., 2019): one step of power iteration on [first dimension, the rest].
+
+    Under DDP it starts from the last step's result, and elsewhere from random vectors. Exchanges send
+    a tensor whole unless this halves it.
+    """
+
+    rank: int = 1
+
+    def check(self) -> None:
+        checks.integer("rank", self.rank, 1, 1 << 30)
+
+    def _sizes(self, shape: torch.Size) -> tuple[int, int, int]:
+        rows, columns = math.prod(shape[:1]), math.prod(shape[1:])
+        return rows, columns, min(self.rank, rows, columns)
+
+    def nbytes(self, shape: torch.Size) -> int:
+        rows, columns, rank = self._sizes(shape)
+        return 4 * (rows + columns) * rank
+
+    def pays_for(self, shape: torch.Size) -> bool:
+        return self.nbytes(shape) <= 2 * shape.numel()
+
+    def _start(self, shape: torch.Size, key: Key, device: torch.device) -> torch.Tensor:
+        return torch.randn(
+            self._sizes(shape)[1:],
+            generator=key.generator(device),
+            dtype=torch.float32,
+            device=device,
+        )
+
+    def encode(self, tensor: torch.Tensor, key: Key) -> torch.Tensor:
+        matrix = tensor.view(self._sizes(tensor.shape)[:2])
+        with torch.autocast(tensor.device.type, enabled=False):
+            left = _orthonormal(matrix @ self._start(tensor.shape, key, tensor.device))
+            return torch.cat([left, matrix.T @ left]).view(-1).view(torch.uint8)
+
+    def decode(self, payload: torch.Tensor, shape: torch.Size, key: Key) -> torch.Tensor:
+        rows, _, rank = self._sizes(shape)
+        both = payload.view(torch.float32).view(-1, rank)
+        with torch.autocast(payload.device.type, enabled=False):
+            return both[:rows] @ both[rows:].T
+
+    def consensus_stepsize(self, shape: torch.Size) -> float:
+        rows, columns, rank = self._sizes(shape)
+        return rank / min(rows, columns)
+
+    def memory_length(self, shape: torch.Size) -> int:
+        return math.prod(self._sizes(shape)[1:])
+
+    def rounds(self, part: Part, ranks: int, memory: Residual | None) -> Rounds:
+        assert memory
+        rows, columns, rank = self._sizes(part.shape)
+        matrix = (
+            part.values if part.residual is None else part.values.add_(part.residual[0][:-1])
+        ).view(rows, columns)
+        # A vector that was never set, or met only zeros, starts afresh.
+        last, fresh = (
+            memory[0].view(columns, rank),
+            self._start(part.shape, part.key, matrix.device),
+        )
+        start = (last / last.abs().amax(0)).where(last.any(0), fresh)
+        left = _orthonormal((yield (start.T @ matrix.T).T / ranks))
+        right = memory[1].view(columns, rank).copy_((yield (left.T @ matrix).T / ranks))
+        if part.residual is not None:
+            torch.addmm(
+                matrix, left, right.T, alpha=-1, out=part.residual[1][:-1].view(rows, columns)
+            )
+        torch.mm(left, right.T, out=matrix)

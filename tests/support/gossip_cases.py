@@ -1,0 +1,263 @@
+"""What each rank runs in the tests of the centralized and decentralized optimizers."""
+
+import contextlib
+import functools
+import json
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors import safe_open
+from torch.nn.utils import parameters_to_vector
+
+import comm_compressors as cc
+import cuda_tools
+from micro_adam import AdamW8bit
+from support.data import assert_same, distance, through_a_file
+from support.distributed_cases import assert_same_on_all_ranks, own_batches
+from support.optimizers import loss_of, make_model, train
+
+GOSSIP = {"choco": cc.Choco, "deepsqueeze": cc.DeepSqueeze, "dcd": cc.DCD, "ecd": cc.ECD}
+
+
+def recorded_compressor(case, name, data, sizes):
+    """Return a compressor that draws the recorded randomness."""
+
+    def recorded(kind, key):
+        return data[f"{name}.{kind}"][key.step, key.rank].split(sizes)[key.tensor]
+
+    class RecordedQSGD(cc.QSGD):
+        def noise(self, length, keys):
+            return recorded("u", keys[0])
+
+    class RecordedRandomK(cc.RandomK):
+        def noise(self, length, keys):
+            return torch.cat([recorded("mask", key).nonzero() for key in keys]).int()
+
+    if case["compressor"] == "qsgd":
+        return RecordedQSGD(case["bits"])
+    sparsifier = {"topk": cc.TopK, "randk": RecordedRandomK}.get(case["compressor"])
+    return sparsifier(1 - case["drop_ratio"]) if sparsifier else cc.Sign()
+
+
+def recorded_optimizer(case, weights, compressor, mixing):
+    sgd = {"lr": 1, **{key: case[key] for key in ("momentum", "nesterov", "weight_decay")}}
+    algorithm = case["algorithm"]
+    if algorithm == "dpsgd":
+        return cc.DPSGD(torch.optim.SGD(weights, **sgd), topology=mixing)
+    if algorithm in GOSSIP:
+        options = {"consensus_stepsize": case["gamma"]} if "gamma" in case else {}
+        inner = torch.optim.SGD(weights, **sgd)
+        return GOSSIP[algorithm](
+            inner, compressor=compressor, topology="ring", min_size=0, **options
+        )
+    if algorithm == "signsgd":
+        return cc.SignSGD(weights, majority_vote=case["majority_vote"], min_size=0, **sgd)
+    if algorithm == "dgc":
+        options = {
+            "clip_grad_val": case.get("clip"),
+            "mask_momentum": case.get("mask_momentum", False),
+        }
+        return cc.DGC(weights, compressor=compressor, min_size=0, **options, **sgd)
+    return cc.EFSignSGD(weights, min_size=0 if algorithm == "ef_sign" else 99, **sgd)
+
+
+def replay(path):
+    with safe_open(path, "pt") as file:
+        config, data = json.loads(file.metadata()["config"]), file.get_tensors()
+    sizes, rank = [math.prod(shape) for shape in config["shapes"]], dist.get_rank()
+
+    def assert_near(actual, key, *index):
+        error = (
+            (torch.cat([part.flatten() for part in actual]) - data[key][(*index, rank)]).abs().max()
+        )
+        assert error <= 1e-5 * max(1, data[key].abs().max()), (key, index)
+
+    for name, case in config["cases"].items():
+        parts = zip(data["x0"].split(sizes), config["shapes"], strict=True)
+        weights = [torch.nn.Parameter(part.view(shape).clone()) for part, shape in parts]
+        optimizer = recorded_optimizer(
+            case, weights, recorded_compressor(case, name, data, sizes), data["W"]
+        )
+        for step, lr in enumerate(config["lr"]):
+            optimizer.param_groups[0]["lr"] = lr
+            optimizer.zero_grad(set_to_none=False)
+            (
+                data["a"][rank] * (parameters_to_vector(weights) - data["b"][step, rank]) ** 2 / 2
+            ).sum().backward()
+            optimizer.step()
+            assert_near(weights, f"{name}.x", step)
+        saved = optimizer.state_dict()
+        states = [state for _, state in sorted(saved.get("gossip", saved)["state"].items())]
+        states = [s | {"s": s["xhat"] + s["pull"]} if "pull" in s else s for s in states]
+        if f"{name}.e" in data:
+            assert_near(
+                [cuda_tools.residual_values(state["residual"]) for state in states], f"{name}.e"
+            )
+        for key in {"xhat", "s", f"xhat {rank}"} & states[0].keys() if states else ():
+            if f"{name}.{key.split()[0]}" in data:
+                assert_near([state[key] for state in states], f"{name}.{key.split()[0]}")
+
+
+def around(kind, inner=torch.optim.SGD, **options):
+    return lambda weights: kind(
+        inner(weights, lr=0.01), **{"topology": "ring", "min_size": 100, **options}
+    )
+
+
+SGD = {"lr": 0.01, "momentum": 0.5, "min_size": 100}
+METHODS = {
+    "ef_sign": functools.partial(cc.EFSignSGD, nesterov=True, **SGD),
+    "vote": functools.partial(cc.SignSGD, majority_vote=True, **SGD | {"lr": 2e-3}),
+    "dgc": functools.partial(
+        cc.DGC, compressor=cc.TopK(0.05), warmup_steps=8, mask_momentum=True, clip_grad_val=9, **SGD
+    ),
+    "dgc_random": functools.partial(cc.DGC, compressor=cc.RandomK(0.2), mask_momentum=True, **SGD),
+    "dgc_qsgd": functools.partial(cc.DGC, compressor=cc.QSGD(6), **SGD),
+    "dpsgd": around(cc.DPSGD, topology="one-peer-exp"),
+    "choco": around(cc.Choco, AdamW8bit, compressor=cc.Sign(), topology="exponential"),
+    "choco_low_rank": around(cc.Choco, compressor=cc.LowRank(8), topology="torus"),
+    "deep_squeeze": around(cc.DeepSqueeze, compressor=cc.QSGD(8)),
+    "dcd": around(cc.DCD, compressor=cc.QSGD(8), topology="complete"),
+    "ecd": around(cc.ECD, compressor=cc.Half(torch.float16)),
+    "ecd_sparse": around(cc.ECD, compressor=cc.TopK(0.9)),
+}
+
+
+def each_method_learns_and_resumes():
+    for name, make in METHODS.items():
+        for dtype in torch.float32, torch.bfloat16:
+            model, twin = make_model(dtype), make_model(dtype)
+            optimizer, resumed, first = (
+                make(model.parameters()),
+                make(twin.parameters()),
+                loss_of(model, 0),
+            )
+            train(model, optimizer, own_batches(0, 5))
+            weights, saved = through_a_file((model.state_dict(), optimizer.state_dict()))
+            twin.load_state_dict(weights)
+            resumed.load_state_dict(saved)
+            train(model, optimizer, own_batches(5, 40))
+            through_a_file(optimizer.state_dict())
+            train(twin, resumed, own_batches(5, 40))
+            assert_same(twin.state_dict(), model.state_dict())
+            assert loss_of(model, 0) < 0.6 * first, name
+            if hasattr(resumed, "finish"):
+                resumed.finish()
+            else:
+                assert_same_on_all_ranks(model.state_dict())
+        everyones = [None] * dist.get_world_size()
+        dist.all_gather_object(everyones, saved)
+        with pytest.raises(cuda_tools.CheckpointError, match="rank is"):
+            resumed.load_state_dict(everyones[dist.get_rank() - 1])
+
+
+def pure_mixing(kind, steps, **options):
+    """Return how far the consensus distance fell, after checking that the mean stayed."""
+    weight = torch.nn.Parameter(
+        torch.randn(20, 20, generator=torch.Generator().manual_seed(dist.get_rank()))
+    )
+    optimizer = kind(torch.optim.SGD([weight]), min_size=0, **options)
+    with optimizer.averaged():
+        mean = weight.detach().clone()
+    first = optimizer.consensus_distance()
+    for _ in range(steps):
+        optimizer.step()
+    own = weight.detach().clone()
+    with optimizer.averaged():
+        assert distance(weight, mean) < 1e-4
+    assert_same(weight.detach(), own)
+    return optimizer.consensus_distance() / first
+
+
+def mixing_keeps_the_mean_and_converges():
+    assert pure_mixing(cc.DPSGD, 2, topology="one-peer-exp") < 1e-12
+    assert pure_mixing(cc.DPSGD, 30, topology=cc.from_edges(4, [(0, 1), (1, 2), (2, 3)])) < 1e-4
+    for compressor in (
+        cc.Sign(),
+        cc.TopK(0.1),
+        cc.RandomK(0.1),
+        cc.QSGD(2),
+        cc.LowRank(2),
+        cc.Half(),
+    ):
+        for topology in "ring", "complete":
+            assert pure_mixing(cc.Choco, 250, compressor=compressor, topology=topology) < 1e-3, (
+                compressor
+            )
+        assert pure_mixing(cc.DeepSqueeze, 150, compressor=compressor, topology="ring") < 0.1, (
+            compressor
+        )
+
+
+def choco_does_not_wait_within_a_step():
+    model = make_model()
+    optimizer = around(cc.Choco, compressor=cc.Sign())(model.parameters())
+    train(model, optimizer, [0])
+    optimizer.finish()
+    if dist.get_rank() == 0:
+        train(model, optimizer, [1])
+    dist.barrier()
+    if dist.get_rank() > 0:
+        train(model, optimizer, [1])
+    optimizer.finish()
+    # Two steps to two neighbours: a header, three tensors as signs and one whole, padded to 16.
+    assert optimizer.bytes_sent == 2 * 2 * (16 + 1104 + 32 + 32 + 16)
+
+
+def one_rank_overflows_or_lacks_a_gradient():
+    for name in "ef_sign", "choco", "dcd":
+        for scaled in False, True:
+            model, scaler = make_model(), torch.amp.GradScaler("cpu", 64, enabled=scaled)
+            twin = make_model()
+            optimizer, plain = (METHODS[name](m.parameters()) for m in (model, twin))
+            for step in range(3):
+                odd = step == 1 and dist.get_rank() == 1
+                optimizer.zero_grad()
+                scaler.scale(loss_of(model, dist.get_rank()) * (math.inf if odd else 1)).backward()
+                reported = pytest.warns(cuda_tools.NonFiniteGradientWarning)
+                with reported if odd and not scaled else contextlib.nullcontext():
+                    scaler.step(optimizer)
+                scaler.update()
+                optimizer.state_dict()
+                plain.zero_grad()
+                if not odd:
+                    loss_of(twin, dist.get_rank()).backward()
+                plain.step()
+                plain.state_dict()
+            assert_same(model.state_dict(), twin.state_dict())
+
+
+def differences_are_errors():
+    density = 0.1 + dist.get_rank() / 10
+    for make, message in [
+        (functools.partial(cc.DGC, lr=1, compressor=cc.TopK(density)), "density is"),
+        (around(cc.Choco, compressor=cc.TopK(density)), "density is"),
+        (around(cc.DPSGD, topology="ring" if dist.get_rank() else "complete"), "topology is"),
+    ]:
+        model = make_model()
+        with pytest.raises(ValueError, match=message):
+            train(model, make(model.parameters()), [0])
+
+
+def subgroups_and_first_weights():
+    pair, _ = dist.new_subgroups(2)
+    for make in (
+        functools.partial(cc.EFSignSGD, lr=0),
+        lambda w, **o: cc.DPSGD(torch.optim.SGD(w, 0), topology="ring", **o),
+    ):
+        weight = torch.nn.Parameter(torch.full((3,), float(dist.get_rank())))
+        optimizer = make([weight], process_group=pair)
+        optimizer.step()
+        assert weight[0] == dist.get_rank() // 2 * 2 + 0.5 * isinstance(optimizer, cc.DPSGD)
+
+
+def all_cases(path):
+    replay(path)
+    each_method_learns_and_resumes()
+    mixing_keeps_the_mean_and_converges()
+    choco_does_not_wait_within_a_step()
+    one_rank_overflows_or_lacks_a_gradient()
+    differences_are_errors()
+    subgroups_and_first_weights()
