@@ -24,16 +24,16 @@ GOSSIP = {"choco": cc.Choco, "deepsqueeze": cc.DeepSqueeze, "dcd": cc.DCD, "ecd"
 def recorded_compressor(case, name, data, sizes):
     """Return a compressor that draws the recorded randomness."""
 
-    def recorded(kind, key):
-        return data[f"{name}.{kind}"][key.step, key.rank].split(sizes)[key.tensor]
+    def recorded(kind, key, rank):
+        return data[f"{name}.{kind}"][key.step, rank].split(sizes)[key.tensor]
 
     class RecordedQSGD(cc.QSGD):
-        def noise(self, length, keys):
-            return recorded("u", keys[0])
+        def noise(self, key, ranks):
+            return recorded("u", key, ranks[0])
 
     class RecordedRandomK(cc.RandomK):
-        def noise(self, length, keys):
-            return torch.cat([recorded("mask", key).nonzero() for key in keys]).int()
+        def noise(self, key, ranks):
+            return torch.cat([recorded("mask", key, rank).nonzero() for rank in ranks]).int()
 
     if case["compressor"] == "qsgd":
         return RecordedQSGD(case["bits"])

@@ -39,7 +39,7 @@ def test_recorded_codes(device, case):
     v, u = (DATA[f"{case}.{key}"].to(device) for key in "vu")
 
     class Recorded(cc.QSGD):
-        def noise(self, length, keys):
+        def noise(self, key, ranks):
             return u
 
     kept = torch.zeros_like(v, dtype=torch.bool).index_fill_(

@@ -19,21 +19,22 @@ class Fused(Compressor):
     @abc.abstractmethod
     def code(self, length: int) -> Slot: ...
 
-    def noise(self, length: int, keys: Sequence[Key]) -> torch.Tensor | None:
+    def noise(self, key: Key, ranks: Sequence[int]) -> torch.Tensor | None:
         """Tests may return the randomness that `cuda_tools.Slot` takes, for these senders."""
         return None
 
-    def slot(self, length: int, offset: int, keys: Sequence[Key]) -> Slot:
+    def slot(self, length: int, offset: int, key: Key, ranks: Sequence[int]) -> Slot:
         codec, size, factor, *_ = self.code(length)
-        bits = keys[0].shared_bits if codec in (Codec.LEVELS, Codec.RANDOM_K) else 0
-        return Slot(codec, size, factor, offset, bits, self.noise(length, keys))
+        if codec is not Codec.LEVELS and codec is not Codec.RANDOM_K:
+            return Slot(codec, size, factor, offset)
+        return Slot(codec, size, factor, offset, key.shared_bits, self.noise(key, ranks))
 
     def nbytes(self, shape: torch.Size) -> int:
         return self.code(shape.numel()).nbytes(shape.numel())
 
     def encode(self, tensor: torch.Tensor, key: Key) -> torch.Tensor:
         payload = tensor.new_empty(self.nbytes(tensor.shape), dtype=torch.uint8)
-        job = self.slot(tensor.numel(), 0, [key]), tensor, None, None
+        job = self.slot(tensor.numel(), 0, key, [key.rank]), tensor, None, None
         cuda_tools.encode_messages(
             [job], payload, key.rank, tensor.new_zeros((), dtype=torch.int32)
         )
@@ -41,7 +42,7 @@ class Fused(Compressor):
 
     def decode(self, payload: torch.Tensor, shape: torch.Size, key: Key) -> torch.Tensor:
         target = payload.new_empty(shape, dtype=torch.float32)
-        job = self.slot(shape.numel(), 0, [key]), target
+        job = self.slot(shape.numel(), 0, key, [key.rank]), target
         cuda_tools.decode_messages([job], [Sender(payload, 1, key.rank)])
         return target
 

@@ -185,7 +185,7 @@ class _Hook(Handle):
         values, scale = self._unscaled(buffer)
         flats = values.split_with_sizes([parameter.numel() for parameter in parameters])
         named = {
-            self._names[p]: flat for p, flat in zip(parameters, flats, strict=True) if len(flat)
+            self._names[p]: flat for p, flat in zip(parameters, flats, strict=True) if flat.numel()
         }
         if not named:
             overflow = buffer.new_zeros((), dtype=torch.bool)

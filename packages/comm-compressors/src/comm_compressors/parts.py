@@ -53,12 +53,11 @@ class Layout:
         """Fill a buffer of zeros, update the residuals, and return the buffer."""
         jobs, overflow = [], overflow_in(buffer)
         for part, span in self:
-            key = part.key._replace(rank=rank)
             if isinstance(part.compressor, Fused):
-                slot = part.compressor.slot(len(part.values), span.start, [key])
+                slot = part.compressor.slot(part.shape.numel(), span.start, part.key, [rank])
                 jobs.append((slot, part.values, *(part.residual or (None, None))))
                 continue
-            corrected = part.corrected()
+            corrected, key = part.corrected(), part.key._replace(rank=rank)
             payload = part.compressor.encode(corrected.view(part.shape), key)
             if payload.dtype != torch.uint8 or payload.shape != buffer[span].shape:
                 raise ValueError(
@@ -78,16 +77,18 @@ class Layout:
         keep: float = 0,
     ) -> None:
         """Set each target, or part, to `keep` times itself plus the senders' weighted messages."""
-        jobs = []
+        jobs, ranks = [], [sender.rank for sender in senders]
         for (part, span), target in zip(
             self, targets or [p.values for p in self.parts], strict=True
         ):
-            keys = [Key(*part.key[:3], sender.rank) for sender in senders]
             if isinstance(part.compressor, Fused):
-                jobs.append((part.compressor.slot(len(target), span.start, keys), target))
+                jobs.append(
+                    (part.compressor.slot(part.shape.numel(), span.start, part.key, ranks), target)
+                )
                 continue
             total = target.mul_(keep) if keep else target.zero_()
-            for sender, key in zip(senders, keys, strict=True):
+            for sender in senders:
+                key = part.key._replace(rank=sender.rank)
                 total += (
                     part.compressor.decode(sender.buffer[span], part.shape, key).reshape(-1)
                     * sender.weight

@@ -49,12 +49,14 @@ void encode_messages(nb::tuple options, nb::list jobs, nb::handle out, int64_t r
   for (nb::handle job : jobs) {
     const Tensor source = call.tensor(nb::object(job[1]), "the source");
     EncodeItem item{};
-    item.payload = words_of(buffer) + read_slot(call, job[0], source.length(), buffer.length(), 1, tiles, item);
+    item.payload = words_of(buffer) +
+                   read_slot(call, job[0], source.length(), buffer.length(), 1, tiles, item);
     item.key = sender_key(item.key, rank);
     item.source = source.array<float>(item.length);
     if (const nb::object residual = job[3]; !residual.is_none()) {
       item.residual = call.tensor(residual, "the residual").array<float>(item.length + 1);
-      item.old_residual = call.tensor(nb::object(job[2]), "the old residual").array<float>(item.length + 1);
+      item.old_residual =
+          call.tensor(nb::object(job[2]), "the old residual").array<float>(item.length + 1);
     }
     items.push_back(item);
   }
@@ -84,8 +86,10 @@ void decode_messages(nb::tuple options, nb::list jobs, nb::list received, float 
     item.target = target.array<float>(item.length);
     items.push_back(item);
   }
-  const DecodeArguments args{{items.data(), static_cast<int64_t>(items.size())}, senders.data(),
-                             static_cast<int32_t>(senders.size()), keep};
+  const DecodeArguments args{{items.data(), static_cast<int64_t>(items.size())},
+                             senders.data(),
+                             static_cast<int32_t>(senders.size()),
+                             keep};
   if (items.empty()) return;
   call.run([&](const Backend& backend, const Context& context) {
     backend.decode_messages(context, args);

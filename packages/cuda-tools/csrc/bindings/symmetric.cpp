@@ -28,6 +28,14 @@ void copy_triangles(nb::tuple options, nb::handle full, nb::handle packed, bool 
   });
 }
 
+template <class Kernel, class Arguments>
+void run_on_cpu(const Call& call, Kernel Backend::* kernel, const Arguments& args) {
+  call.run([&](const Backend& backend, const Context& context) {
+    require(backend.*kernel, "only the CPU levels have this kernel");
+    (backend.*kernel)(context, args);
+  });
+}
+
 // `patches` is a Patches.
 PatchAxis axis_of(const Tensor& images, nb::handle patches, int which) {
   const auto pair = [&](const char* name) { return nb::cast<int64_t>(patches.attr(name)[which]); };
@@ -71,30 +79,40 @@ void patch_gram(nb::tuple options, nb::handle x, nb::handle patches, nb::handle 
                                 scale,
                                 weight,
                                 call.tensor(out, "out").array<float>(triangle(size))};
-  call.run([&](const Backend& backend, const Context& context) {
-    require(backend.patch_gram, "only the CPU levels have this kernel");
-    backend.patch_gram(context, args);
-  });
+  run_on_cpu(call, &Backend::patch_gram, args);
+}
+
+int64_t side_of(const Tensor& matrix) {
+  const int64_t size = matrix.size(-1);
+  require(size >= 1 && size <= 1 << 16, "the matrix cannot have ", size, " columns");
+  return size;
+}
+
+void invert(nb::tuple options, nb::handle symmetric, nb::handle out) {
+  const Tensor matrix(symmetric, "the matrix");
+  const Call call(options, matrix.device());
+  const int64_t size = side_of(matrix);
+  const InverseArguments args{matrix.array<float>(size * size),
+                              call.tensor(out, "out").array<float>(triangle(size)),
+                              static_cast<int32_t>(size)};
+  run_on_cpu(call, &Backend::invert, args);
 }
 
 void eigh(nb::tuple options, nb::handle symmetric, nb::handle values, nb::handle vectors) {
   const Tensor matrix(symmetric, "the matrix");
   const Call call(options, matrix.device());
-  const int64_t size = matrix.size(-1);
-  require(size >= 1 && size <= 1 << 16, "the matrix cannot have ", size, " columns");
+  const int64_t size = side_of(matrix);
   const EighArguments args{
       matrix.array<float>(size * size), call.tensor(values, "values").array<float>(size),
       call.tensor(vectors, "vectors").array<float>(size * size), static_cast<int32_t>(size)};
-  call.run([&](const Backend& backend, const Context& context) {
-    require(backend.eigh, "only the CPU levels have this kernel");
-    backend.eigh(context, args);
-  });
+  run_on_cpu(call, &Backend::eigh, args);
 }
 
 }  // namespace
 
 void bind_symmetric(nb::module_& module) {
   module.def("copy_triangles", copy_triangles);
+  module.def("invert", invert);
   module.def("eigh", eigh);
   module.def("patch_gram", patch_gram);
 }

@@ -1,8 +1,8 @@
 // The operations that every back end implements, and what a call brings with it.
 #pragma once
 
-#include "common/micro_adam.h"
 #include "common/messages.h"
+#include "common/micro_adam.h"
 #include "common/packed.h"
 #include "common/patch_gram.h"
 #include "common/window.h"
@@ -60,6 +60,13 @@ struct EighArguments {
   int32_t size;
 };
 
+// Only the matrix's upper triangle is read. The result is packed.
+struct InverseArguments {
+  const float* matrix;
+  float* triangle;
+  int32_t size;
+};
+
 #define CT_OPERATIONS(X)                                      \
   X(block_topk, const Context&, const TopKArguments&)         \
   X(gather_rows, const Context&, const GatherArguments&)      \
@@ -76,13 +83,14 @@ struct EighArguments {
   X(packed_downdate, const Context&, const PackedMatrix&)     \
   X(kalman_update, const Context&, const KalmanArguments&)    \
   X(copy_triangles, const Context&, const TriangleArguments&) \
-  X(encode_messages, const Context&, const EncodeArguments&)       \
-  X(decode_messages, const Context&, const DecodeArguments&)       \
+  X(encode_messages, const Context&, const EncodeArguments&)  \
+  X(decode_messages, const Context&, const DecodeArguments&)  \
   X(micro_adam, const Context&, const MicroAdamArguments&, Pass)
 
 // These are null on a GPU, where cuBLAS and cuSOLVER serve.
 #define CT_CPU_OPERATIONS(X)                               \
   X(patch_gram, const Context&, const PatchGramArguments&) \
+  X(invert, const Context&, const InverseArguments&)       \
   X(eigh, const Context&, const EighArguments&)
 
 struct Backend {

@@ -26,8 +26,8 @@ CT_INLINE F fine_fraction(uint64_t key, Bits<F> position) {
   return bit_cast<F>((x ^ x >> 15) >> 9 | 0x3F800000u) - (1.0f - 0x1p-24f);
 }
 
-// A keyed permutation of the numbers below `length`: a Feistel network, repeated until the result is
-// in range. The final shift makes each image exactly uniform.
+// A keyed permutation of the numbers below `length`: a Feistel network, repeated until the result
+// is in range. The final shift makes each image exactly uniform.
 class Shuffle {
  public:
   CT_INLINE Shuffle(uint64_t key, int64_t length)

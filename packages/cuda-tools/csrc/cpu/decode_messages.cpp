@@ -40,7 +40,8 @@ void decode_messages(const Context& context, const DecodeArguments& args) {
   for_message_tiles(context, args, 0, [&](int64_t which, Block tile, char*) {
     const DecodeItem& item = args.items[which];
     if (item.sparse() && args.keep == 1) return;
-    if (item.sparse() && args.keep == 0) return void(memset(item.target + tile.begin, 0, 4 * tile.length));
+    if (item.sparse() && args.keep == 0)
+      return void(memset(item.target + tile.begin, 0, 4 * tile.length));
     (item.codec == Codec::whole  ? decode_tile<Codec::whole>
      : item.codec == Codec::sign ? decode_tile<Codec::sign>
      : item.sparse()             ? decode_tile<Codec::top_k>
@@ -54,7 +55,9 @@ void decode_messages(const Context& context, const DecodeArguments& args) {
       const Positions positions(item, sender_key(item.key, sender.rank), payload, s);
       for_fetched(
           item.size, [&](int64_t j) { return positions[j]; },
-          [&](int64_t j, uint32_t i) { item.target[i] += bit_cast<float>(payload[j]) * sender.weight; });
+          [&](int64_t j, uint32_t i) {
+            item.target[i] += bit_cast<float>(payload[j]) * sender.weight;
+          });
     }
   });
 }

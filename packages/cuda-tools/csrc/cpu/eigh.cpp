@@ -6,10 +6,6 @@
 namespace cuda_tools::CT_BACKEND {
 namespace {
 
-float* zeros(const Context& context, int64_t length) {
-  return static_cast<float*>(memset(context.allocate(4 * length), 0, 4 * length));
-}
-
 class Reflections {
  public:
   // Row i of the strict lower triangle is padded with zeros to whole vectors. It is replaced by

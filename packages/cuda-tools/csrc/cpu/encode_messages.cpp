@@ -8,7 +8,8 @@
 namespace cuda_tools::CT_BACKEND {
 namespace {
 
-// Calls body(position, count, the first lane's bit) for each vector, and done(position) after each 32.
+// Calls body(position, count, the first lane's bit) for each vector, and done(position) after
+// each 32.
 template <class Body, class Done>
 CT_INLINE void for_words(const Block& tile, Body&& body, Done&& done) {
   for (int64_t first = tile.begin, end = first + tile.length; first < end; first += 32) {
@@ -38,7 +39,8 @@ template <Codec kCodec>
     if (item.residual) {
       v = first_lanes(item.corrected(v, load(item.old_residual + i, count), owed), count, Floats{});
       const Floats left = kCodec == Codec::whole ? Floats{} : v;
-      streams && count == kLanes ? stream(item.residual + i, left) : store(item.residual + i, left, count);
+      streams&& count == kLanes ? stream(item.residual + i, left)
+                                : store(item.residual + i, left, count);
     }
     store(values + (i - begin), v);
     most = greater(most, magnitude(v));
@@ -77,11 +79,13 @@ template <Codec kCodec>
   const auto quantize = [&](int64_t i, auto count, int bit) {
     prefetch_line(reinterpret_cast<uintptr_t>(values + i) + 2048);
     const Floats v = load(values + i, count);
-    const Floats fraction = fractions ? load(fractions + i, count)
-                                      : fine_fraction<Floats>(item.key, lane_numbers() + uint32_t(i));
+    const Floats fraction = fractions
+                                ? load(fractions + i, count)
+                                : fine_fraction<Floats>(item.key, lane_numbers() + uint32_t(i));
     const Floats level = item.level(v, to_levels, fraction);
     if (item.residual) store(item.residual + i, v - with_sign_of(v, level * scale), count);
-    codes[bit / kLanes] = ((v < 0.0f) & INT32_MIN) | __builtin_convertvector(level, Ints) << (31 - item.size);
+    codes[bit / kLanes] = ((v < 0.0f) & INT32_MIN) | __builtin_convertvector(level, Ints)
+                                                         << (31 - item.size);
   };
   for_words(tile, quantize, [&](int64_t i) {
     uint32_t* const words = item.payload + item.plane_word(i);
@@ -103,22 +107,26 @@ void encode_messages(const Context& context, const EncodeArguments& args) {
   std::vector<TopK> selections(args.items, args.items + args.count);
   std::vector<int64_t> starts{0};
   for (const TopK& selection : selections) starts.push_back(starts.back() + selection.words());
-  auto* const sums = reinterpret_cast<double*>(context.allocate(8 * args.tiles() + 4 * starts.back()));
+  auto* const sums =
+      reinterpret_cast<double*>(context.allocate(8 * args.tiles() + 4 * starts.back()));
   const auto sums_of = [&](const EncodeItem& item) { return sums + item.end - item.tiles(); };
   for_messages(context, args, [&](int64_t which) {
     if (args.items[which].codec != Codec::top_k) return;
     selections[which].sample(reinterpret_cast<int32_t*>(sums + args.tiles()) + starts[which]);
   });
 
-  for_message_tiles(context, args, 4 * kMessageTile + TopK::kScratchBytes, [&](int64_t which, Block tile, char* scratch) CT_FLATTEN {
-    const EncodeItem& item = args.items[which];
-    float* const values = reinterpret_cast<float*>(scratch);
-    sums_of(item)[tile.index] = (item.codec == Codec::whole  ? correct_tile<Codec::whole>
-                                 : item.codec == Codec::sign ? correct_tile<Codec::sign>
-                                 : item.sparse()             ? correct_tile<Codec::top_k>
-                                                             : correct_tile<Codec::levels>)(item, tile, values);
-    if (item.codec == Codec::top_k) selections[which].collect(tile, values, scratch + 4 * kMessageTile);
-  });
+  for_message_tiles(context, args, 4 * kMessageTile + TopK::kScratchBytes,
+                    [&](int64_t which, Block tile, char* scratch) CT_FLATTEN {
+                      const EncodeItem& item = args.items[which];
+                      float* const values = reinterpret_cast<float*>(scratch);
+                      sums_of(item)[tile.index] =
+                          (item.codec == Codec::whole  ? correct_tile<Codec::whole>
+                           : item.codec == Codec::sign ? correct_tile<Codec::sign>
+                           : item.sparse() ? correct_tile<Codec::top_k>
+                                           : correct_tile<Codec::levels>)(item, tile, values);
+                      if (item.codec == Codec::top_k)
+                        selections[which].collect(tile, values, scratch + 4 * kMessageTile);
+                    });
 
   std::vector<float> to_levels(args.count);
   for_messages(context, args, [&](int64_t which) {

@@ -10,10 +10,12 @@ template <class Item, class Body>
 void for_message_tiles(const Context& context, const Items<Item>& items, int64_t scratch_bytes,
                        Body&& body) {
   for_runs(context, items.tiles(), scratch_bytes, [&](int64_t first, int64_t last, char* scratch) {
-    for (int64_t tile = first, which = first_above(items, items.count, first); tile < last; ++tile) {
+    for (int64_t tile = first, which = first_above(items, items.count, first); tile < last;
+         ++tile) {
       which += tile == items[which];
       const Item& item = items.items[which];
-      body(which, Tiling::of(item.length, kMessageTile).block(tile - item.end + item.tiles()), scratch);
+      body(which, Tiling::of(item.length, kMessageTile).block(tile - item.end + item.tiles()),
+           scratch);
     }
   });
 }

@@ -1,6 +1,7 @@
 // The register tile of float32 matrix products.
 #pragma once
 
+#include "common/backend.h"
 #include "cpu/vectors.h"
 
 namespace cuda_tools::CT_BACKEND {
@@ -13,6 +14,10 @@ CT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #else
   return Lanes<Floats>::fma(a, b, c);
 #endif
+}
+
+inline float* zeros(const Context& context, int64_t length) {
+  return static_cast<float*>(memset(context.allocate(4 * length), 0, 4 * length));
 }
 
 // A stride for rows of `length` floats. A power of two would use few of L1's sets.

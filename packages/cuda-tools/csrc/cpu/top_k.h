@@ -22,7 +22,8 @@ class TopK {
     const double hits = greater(2.0, pow(item.size * density, 2.0 / 3));
     samples_ = lesser<int64_t>(hits / density, item.length / 8);
     rank_ = samples_ * density + 5 * sqrt(samples_ * density) + 3;
-    capacity_ = rank_ < samples_ ? lesser(item.length, 3 * rank_ * (item.length / samples_)) : item.length;
+    capacity_ =
+        rank_ < samples_ ? lesser(item.length, 3 * rank_ * (item.length / samples_)) : item.length;
   }
 
   int64_t words() const { return capacity_ ? 2 * capacity_ + 2 * item_.tiles() : 0; }
@@ -36,7 +37,8 @@ class TopK {
     const float owed = item_.owed();
     for (int64_t j = 0; j < samples_; ++j) {
       const int64_t i = (mix64(j) >> 32) * item_.length >> 32;
-      sample[j] = item_.residual ? item_.corrected(item_.source[i], item_.old_residual[i], owed) : item_.source[i];
+      sample[j] = item_.residual ? item_.corrected(item_.source[i], item_.old_residual[i], owed)
+                                 : item_.source[i];
     }
     bound_ = kth_largest(sample.data(), samples_, rank_, 0);
   }
@@ -83,7 +85,8 @@ class TopK {
       }
     }
     for (int64_t j = 0; j < k; ++j) {
-      prefetch_line(reinterpret_cast<uintptr_t>(item_.values() + chosen[lesser<int64_t>(j + 32, k - 1)]));
+      prefetch_line(
+          reinterpret_cast<uintptr_t>(item_.values() + chosen[lesser<int64_t>(j + 32, k - 1)]));
       item_.send_entry(j, chosen[j]);
     }
   }

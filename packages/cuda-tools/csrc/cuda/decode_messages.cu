@@ -1,5 +1,5 @@
-// Adding up all senders' messages. Dense codes are summed in registers and written once. Sparse ones
-// are scattered a sender at a time, as positions are distinct only within a message.
+// Adding up all senders' messages. Dense codes are summed in registers and written once. Sparse
+// ones are scattered a sender at a time, as positions are distinct only within a message.
 #include <algorithm>
 
 #include "cuda/message_tiles.cuh"
@@ -24,7 +24,8 @@ __global__ void __launch_bounds__(kThreads, 6)
       if (item.codec != Codec::whole) {
         const uint32_t* const words = payload + item.plane_word(i);
         uint32_t level = item.codec == Codec::sign;
-        for (int plane = 1; plane < item.planes(); ++plane) level += level + (words[plane] >> i % 32 & 1);
+        for (int plane = 1; plane < item.planes(); ++plane)
+          level += level + (words[plane] >> i % 32 & 1);
         value *= static_cast<float>(level);
         if (words[0] >> i % 32 & 1) value = -value;
       }
@@ -60,7 +61,8 @@ void decode_messages(const Context& context, const DecodeArguments& given) {
   launcher.run(decode_kernel, static_cast<const DecodeArguments&>(args), given.tiles(), 0);
   const auto is_sparse = [](const DecodeItem& item) { return item.sparse(); };
   if (std::none_of(given.items, given.items + given.count, is_sparse)) return;
-  for (; args.sender < args.sender_count; ++args.sender) launcher.run(scatter_kernel, args, given.tiles(), 0);
+  for (; args.sender < args.sender_count; ++args.sender)
+    launcher.run(scatter_kernel, args, given.tiles(), 0);
 }
 
 }  // namespace cuda_tools::CT_BACKEND

@@ -64,9 +64,12 @@ __global__ void __launch_bounds__(kThreads, 6)
   const float owed = item.owed();
   double sum = 0;
   segment.for_elements(
-      [&](int64_t i) { return make_float2(item.source[i], item.residual ? item.old_residual[i] : 0); },
+      [&](int64_t i) {
+        return make_float2(item.source[i], item.residual ? item.old_residual[i] : 0);
+      },
       [&](int64_t i, float2 pair) {
-        const float v = item.residual && i < segment.end ? item.corrected(pair.x, pair.y, owed) : pair.x;
+        const float v =
+            item.residual && i < segment.end ? item.corrected(pair.x, pair.y, owed) : pair.x;
         sum += item.codec == Codec::levels ? double{v} * v : double{fabsf(v)};
         if (item.codec == Codec::sign) {
           const uint32_t signs = __ballot_sync(kWholeWarp, v < 0);
@@ -87,7 +90,8 @@ __global__ void finish_kernel(const __grid_constant__ PassArguments args, Scratc
   const EncodeItem item = args.items[blockIdx.x];
   const Tally* const tallies = args.tallies + (item.end - item.tiles()) * kWarps;
   double sum = 0;
-  for_strided<kWarpSize, 8>(lane_index(), item.tiles() * kWarps, [&](int i) { sum += tallies[i].sum; });
+  for_strided<kWarpSize, 8>(lane_index(), item.tiles() * kWarps,
+                            [&](int i) { sum += tallies[i].sum; });
   sum = warp_sum(sum);
   if (lane_index() > 0) return;
   args.progress[blockIdx.x].to_levels = item.finish(sum);
@@ -110,7 +114,8 @@ __global__ void __launch_bounds__(kThreads, 6)
       [&](int64_t i) { return item.values()[i]; },
       [&](int64_t i, float v) {
         const bool inside = i < segment.end;
-        const float fraction = fractions && inside ? fractions[i] : fine_fraction<float>(item.key, i);
+        const float fraction =
+            fractions && inside ? fractions[i] : fine_fraction<float>(item.key, i);
         const float level = item.level(v, to_levels, fraction);
         if (item.residual && inside) item.residual[i] = v - with_sign_of(v, level * scale);
         const uint32_t code = uint32_t{v < 0} << item.size | static_cast<uint32_t>(level);
@@ -157,24 +162,26 @@ __global__ void __launch_bounds__(kThreads, 6)
   int above = 0, tied = 0;
   if (kPass == Selecting::digit) histogram.clear();
   if (kPass == Selecting::send) above = counts[0], tied = counts[1];
-  segment.for_elements(
-      [&](int64_t i) { return item.values()[i]; },
-      [&](int64_t i, float v) {
-        const int32_t key = i < segment.end ? magnitude(v) : -1;
-        if constexpr (kPass == Selecting::digit) {
-          if (key >> (shift + 10) == cut >> (shift + 10)) histogram.count(key >> shift & 1023);
-        } else if constexpr (kPass == Selecting::count) {
-          above += key > cut, tied += key == cut;
-        } else {
-          const uint32_t aboves = __ballot_sync(kWholeWarp, key > cut);
-          const uint32_t ties = __ballot_sync(kWholeWarp, key == cut), lower = (1u << lane_index()) - 1;
-          const int earlier_ties = tied + __popc(ties & lower);
-          if (key > cut || (key == cut && earlier_ties < wanted)) {
-            item.send_entry(above + __popc(aboves & lower) + lesser(earlier_ties, wanted), i);
-          }
-          above += __popc(aboves), tied += __popc(ties);
-        }
-      });
+  segment.for_elements([&](int64_t i) { return item.values()[i]; },
+                       [&](int64_t i, float v) {
+                         const int32_t key = i < segment.end ? magnitude(v) : -1;
+                         if constexpr (kPass == Selecting::digit) {
+                           if (key >> (shift + 10) == cut >> (shift + 10))
+                             histogram.count(key >> shift & 1023);
+                         } else if constexpr (kPass == Selecting::count) {
+                           above += key > cut, tied += key == cut;
+                         } else {
+                           const uint32_t aboves = __ballot_sync(kWholeWarp, key > cut);
+                           const uint32_t ties = __ballot_sync(kWholeWarp, key == cut),
+                                          lower = (1u << lane_index()) - 1;
+                           const int earlier_ties = tied + __popc(ties & lower);
+                           if (key > cut || (key == cut && earlier_ties < wanted)) {
+                             item.send_entry(
+                                 above + __popc(aboves & lower) + lesser(earlier_ties, wanted), i);
+                           }
+                           above += __popc(aboves), tied += __popc(ties);
+                         }
+                       });
   if (kPass == Selecting::digit) histogram.add_to(progress);
   if (kPass != Selecting::count) return;
   above = __reduce_add_sync(kWholeWarp, above), tied = __reduce_add_sync(kWholeWarp, tied);
@@ -208,7 +215,8 @@ void encode_messages(const Context& context, const EncodeArguments& given) {
                        [&](const EncodeItem& item) { return item.codec == codec; });
   };
   const int64_t tiles = given.tiles();
-  PassArguments args{given, reinterpret_cast<Progress*>(context.allocate(given.count * sizeof(Progress))),
+  PassArguments args{given,
+                     reinterpret_cast<Progress*>(context.allocate(given.count * sizeof(Progress))),
                      reinterpret_cast<Tally*>(context.allocate(tiles * kWarps * sizeof(Tally))), 0};
   args.items = upload(context, given.items, given.count);
   const Launcher launcher(context, "encode_messages");

@@ -14,7 +14,8 @@ struct Segment {
   template <class Body>
   CT_DEVICE void for_entries(const Coding& coding, Body&& body) const {
     const int64_t each = divide_up<int64_t>(coding.size, coding.tiles() * kWarps);
-    const int64_t first = begin / kSegment * each, last = lesser<int64_t>(first + each, coding.size);
+    const int64_t first = begin / kSegment * each,
+                  last = lesser<int64_t>(first + each, coding.size);
     for (int64_t j = first + lane_index(); j < last; j += kWarpSize) body(j);
   }
 
@@ -33,7 +34,8 @@ struct Segment {
       }
 #pragma unroll
       for (int turn = 0; turn < kInFlight; ++turn) {
-        if (first + turn * kWarpSize < end) use(first + turn * kWarpSize + lane_index(), fetched[turn]);
+        if (first + turn * kWarpSize < end)
+          use(first + turn * kWarpSize + lane_index(), fetched[turn]);
       }
     }
   }

@@ -7,8 +7,8 @@ from cuda_tools import checks, rules
 from cuda_tools.backends import FallbackWarning, cpu_backend, cpu_backends, use_cpu_backend
 from cuda_tools.codec4 import decode4, encode4
 from cuda_tools.codec8 import decode8, encode8
-from cuda_tools.eigh import eigh
 from cuda_tools.formats import BlockSparseRows, Coded4, Coded8, DenseRows, entries_per_row
+from cuda_tools.linalg import eigh, spd_inverse
 from cuda_tools.matmul import matmul
 from cuda_tools.message_format import Codec, Sender, Slot, residual_values
 from cuda_tools.messages import decode_messages, encode_messages
@@ -116,6 +116,7 @@ __all__ = [
     "sharding",
     "slide_factor",
     "solve_factored",
+    "spd_inverse",
     "triangle_length",
     "unpack_triangle",
     "use_cpu_backend",

@@ -88,7 +88,13 @@ def _patch_gram(x: torch.Tensor) -> list[torch.Tensor]:
 def _eigh(x: torch.Tensor) -> list[torch.Tensor]:
     integers = x[0, :10000].mul(4).round().float().view(100, 100)
     values, vectors = ct.eigh(integers + integers.T)
-    return [(vectors.double() * values @ vectors.double().T).mul(64).round()]
+    twice_inverted = ct.spd_inverse(
+        ct.spd_inverse(integers + integers.T + 200 * torch.eye(100, device=x.device))
+    )
+    return [
+        (vectors.double() * values @ vectors.double().T).mul(64).round(),
+        twice_inverted.mul(64).round(),
+    ]
 
 
 def _messages(x: torch.Tensor) -> list[torch.Tensor]:
@@ -118,7 +124,7 @@ CASES: dict[str, Case] = {
     "slide_factor": _slide_factor,
     "packed, kalman": _kalman,
     "gram, triangles": _patch_gram,
-    "eigh": _eigh,
+    "eigh, inverse": _eigh,
     "messages": _messages,
 }
 

@@ -69,9 +69,8 @@ def inverse(matrices: torch.Tensor, damping: torch.Tensor) -> Decomposition | No
     """Rounding can leave a factor indefinite by more than its damping, so retries add to that."""
     for extra in 0, 1, 1e2, 1e4:
         shift = damping + extra * _jitter(matrices)
-        factor, failed = torch.linalg.cholesky_ex(_shifted(matrices, shift))
-        if not failed.any() and all_finite(result := torch.cholesky_inverse(factor)):
-            return Decomposition([result.mT.contiguous()], None)
+        if all_finite(result := cuda_tools.spd_inverse(_shifted(matrices, shift))):
+            return Decomposition([result], None)
     return None
 
 

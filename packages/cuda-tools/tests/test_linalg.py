@@ -1,4 +1,4 @@
-"""The eigensolver is backward stable on the matrices that trouble such solvers."""
+"""The eigensolver and the inverse are stable on the matrices that trouble them."""
 
 import math
 
@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import cuda_tools as ct
+from support.data import distance
 
 
 def with_spectrum(values):
@@ -79,3 +80,23 @@ def test_a_non_finite_matrix_gives_nan():
     matrix = torch.eye(30)
     matrix[7, 2] = math.inf
     assert all(result.isnan().all() for result in ct.eigh(matrix))
+
+
+@pytest.mark.parametrize("condition", [10, 1e3, 1e5])
+@pytest.mark.parametrize("size", [3, 24, 63, 64, 65, 200, 333])
+def test_inverses(size, condition):
+    spectrum = torch.logspace(0, math.log10(condition), size)
+    matrices = torch.stack([with_spectrum(spectrum) for _ in range(2)]).float()
+    matrices = (matrices + matrices.mT) / 2
+    error = distance(ct.spd_inverse(matrices), torch.linalg.inv(matrices.double()))
+    assert error < condition * torch.finfo(torch.float32).eps
+
+
+@pytest.mark.parametrize("bad", [0, -1, math.nan])
+@pytest.mark.parametrize("size", [3, 70])
+def test_only_an_indefinite_matrix_gets_nan(size, bad):
+    matrices = torch.eye(size).repeat(2, 1, 1)
+    matrices[0, -1, -1] = bad
+    inverses = ct.spd_inverse(matrices)
+    assert inverses[0].isnan().any()
+    assert inverses[1].equal(matrices[1])

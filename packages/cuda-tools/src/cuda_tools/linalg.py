@@ -1,0 +1,71 @@
+"""The fastest symmetric eigendecomposition and inverse that there are for a device.
+
+Float32 matrices on a CPU have kernels of their own. Those use one thread, so give several matrices
+to `map_on_threads`.
+"""
+
+import torch
+
+from cuda_tools import _core
+from cuda_tools.backends import dispatch, runs_cpu_kernels
+from cuda_tools.packed_format import triangle_length
+from cuda_tools.triangles import pack_triangle, unpack_triangle
+
+# Below, a batch is quicker in LAPACK. Above, one thread would take many seconds.
+_SIZES = range(24, 5000)
+
+
+def _has_kernel(matrices: torch.Tensor) -> bool:
+    square = matrices.ndim >= 2 and matrices.shape[-2] == matrices.shape[-1] in _SIZES
+    return square and runs_cpu_kernels(matrices) and matrices.dtype == torch.float32
+
+
+def _by_lapack(matrix: torch.Tensor, values: torch.Tensor, vectors: torch.Tensor) -> None:
+    torch.linalg.eigh(matrix, out=(values, vectors))
+
+
+@torch.no_grad()
+def eigh(matrices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return `torch.linalg.eigh(matrices)`, outside autograd and with contiguous vectors.
+
+    In the kernel, a matrix that is not finite gives NaN.
+
+    >>> eigh(torch.tensor([[2.0, 1.0], [1.0, 2.0]]))[0]
+    tensor([1., 3.])
+    """
+    if not _has_kernel(matrices):
+        values, vectors = torch.linalg.eigh(matrices)
+        return values, vectors.contiguous()
+    size = matrices.shape[-1]
+    flat = matrices.contiguous().view(-1, size, size)
+    values, vectors = flat.new_empty(len(flat), size), torch.empty_like(flat)
+    for arguments in zip(flat, values, vectors, strict=True):
+        dispatch(flat.device, _core.eigh, _by_lapack, *arguments)
+    return values.view(matrices.shape[:-1]), vectors.view(matrices.shape)
+
+
+def _by_cholesky(matrices: torch.Tensor) -> torch.Tensor:
+    factors, failed = torch.linalg.cholesky_ex(matrices)
+    factors.masked_fill_((failed != 0)[..., None, None], torch.nan)
+    return torch.cholesky_inverse(factors).mT.contiguous()
+
+
+def _invert_packed(matrix: torch.Tensor, triangle: torch.Tensor) -> None:
+    triangle.copy_(pack_triangle(_by_cholesky(matrix)))
+
+
+@torch.no_grad()
+def spd_inverse(matrices: torch.Tensor) -> torch.Tensor:
+    """Return the inverses of symmetric matrices, or NaN in those that are not positive definite.
+
+    >>> spd_inverse(torch.tensor([[4.0]]))
+    tensor([[0.2500]])
+    """
+    if not _has_kernel(matrices):
+        return _by_cholesky(matrices)
+    size = matrices.shape[-1]
+    flat = matrices.contiguous().view(-1, size, size)
+    triangles = flat.new_empty(len(flat), triangle_length(size))
+    for arguments in zip(flat, triangles, strict=True):
+        dispatch(flat.device, _core.invert, _invert_packed, *arguments)
+    return unpack_triangle(triangles).view(matrices.shape)
