@@ -139,6 +139,23 @@ HOOKS: dict[str, Callable[[DistributedDataParallel], object]] = {
 }
 
 
+def _report(times: dict[str, list[float]], sent: dict[str, float]) -> None:
+    """The exchange is what a pass takes beyond one that only copies gradients into buckets."""
+    passes = {name: statistics.median(some) for name, some in times.items()}
+    copying = passes.pop("no exchange")
+    plain, power = (
+        passes[name] - copying for name in ("float32 all-reduce", "PyTorch's PowerSGD, rank 1")
+    )
+    print(f"Without an exchange, a pass takes {1e3 * copying:.1f} ms")
+    print(
+        f"{'':28}{'pass ms':>8}{'exchange ms':>13}{'vs float32':>12}{'vs PowerSGD':>13}{'MB sent':>9}"
+    )
+    for name, whole in passes.items():
+        own, size = whole - copying, f"{sent[name] / 1e6:9.3f}" if name in sent else ""
+        ratios = f"{plain / own:12.2f}{power / own:13.2f}"
+        print(f"{name:28}{1e3 * whole:8.1f}{1e3 * own:13.1f}{ratios}{size}", flush=True)
+
+
 def _time_hooks(rank: int, store: str, rounds: int) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", world_size=2, rank=rank)
@@ -163,19 +180,7 @@ def _time_hooks(rank: int, store: str, rounds: int) -> None:
             if turn >= 0:
                 times[name].append(time.perf_counter() - start)
     if rank == 0:
-        print(f"{'':28}{'ms':>8}{'float32 / this':>16}{'PowerSGD / this':>17}{'MB sent':>9}")
-        for name, own in times.items():
-            ratios = (
-                statistics.median(
-                    theirs / ours for theirs, ours in zip(times[other], own, strict=True)
-                )
-                for other in ("float32 all-reduce", "PyTorch's PowerSGD, rank 1")
-            )
-            sent = f"{handles[name].bytes_sent / (rounds + 3) / 1e6:9.3f}" if handles[name] else ""
-            print(
-                f"{name:28}{1e3 * statistics.median(own):8.1f}{next(ratios):16.2f}{next(ratios):17.2f}{sent}",
-                flush=True,
-            )
+        _report(times, {name: h.bytes_sent / (rounds + 3) for name, h in handles.items() if h})
     dist.barrier()
     os._exit(0)  # gloo's threads may abort an orderly shutdown
 

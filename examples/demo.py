@@ -1,4 +1,4 @@
-"""Each package on a small task: optimizers on text, LKF on a potential, compression on two ranks."""
+"""Small tasks for all packages: text, a potential for LKF, and compression on two ranks."""
 
 import argparse
 from functools import partial

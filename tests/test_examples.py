@@ -9,6 +9,13 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("packages/*/README.md")]
+ONE_RANK = {
+    "MASTER_ADDR": "127.0.0.1",
+    "MASTER_PORT": "0",
+    "RANK": "0",
+    "WORLD_SIZE": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
 
 
 def python(*arguments):
@@ -24,6 +31,8 @@ def code_of(page):
 @pytest.mark.parametrize("page", [*filter(code_of, PAGES)], ids=lambda p: str(p.relative_to(ROOT)))
 def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    for name, value in ONE_RANK.items():
+        monkeypatch.setenv(name, value)
     exec(compile(code_of(page), str(page), "exec"), {})
 
 

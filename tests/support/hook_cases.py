@@ -1,5 +1,6 @@
 """What each rank runs in the tests of compress_ddp and compress_fsdp."""
 
+import contextlib
 import copy
 import math
 import os
@@ -169,6 +170,18 @@ def a_restart_is_exact(sharded):
     assert_same(resumed.handle.state_dict()["state"], before["state"])
 
 
+@contextlib.contextmanager
+def gradient_times(layer, factors):
+    """FSDP2 puts the weight that gets the gradient in place only during the forward pass."""
+    with contextlib.ExitStack() as hooks:
+
+        def hook_the_weight(*_):
+            hooks.enter_context(layer.weight.register_hook(factors.mul))
+
+        hooks.enter_context(layer.register_forward_pre_hook(hook_the_weight))
+        yield
+
+
 def an_overflow_leaves_no_trace(sharded):
     for compressor, options in configurations():
         scaler = torch.amp.GradScaler("cpu", 2.0**10)
@@ -177,17 +190,10 @@ def an_overflow_leaves_no_trace(sharded):
         for step in range(4):
             if step == 2:
                 # Only one element of one bucket on one rank.
-                spoil = torch.ones(33, 33).index_put_(
-                    (torch.tensor([20]),) * 2,
-                    torch.tensor(math.inf if dist.get_rank() == 1 else 1.0),
-                )
-                layer = job.net.layers[5]
-                with layer.register_forward_pre_hook(
-                    lambda m, _, spoil=spoil: spoils.append(m.weight.register_hook(spoil.mul))
-                ):
-                    spoils = []
+                layer, spoil = job.net.layers[5], torch.ones(33, 33)
+                spoil[20, 20] = math.inf if dist.get_rank() == 1 else 1
+                with gradient_times(layer, spoil):
                     job.backward(9, scaler.scale(torch.ones(())))
-                spoils[0].remove()
                 assert cuda_tools.sharding.local(layer.weight.grad).isnan().all()
                 scaler.update(2.0**9)
             scale = scaler.scale(torch.ones(()))
@@ -231,10 +237,12 @@ def accumulation_and_traffic():
     assert job.handle.steps == 3
 
     def traffic(**options):
-        model = DistributedDataParallel(nn.Linear(1000, 800, bias=False))
+        layers = [nn.Linear(1600, 1600, bias=False) for _ in range(2)]
+        model = DistributedDataParallel(nn.Sequential(*layers))
         handle = cc.compress_ddp(model, cc.Sign(), **options)
-        model(torch.ones(1000)).sum().backward()
-        return handle.bytes_sent / 100_000
+        model(torch.ones(1600)).sum().backward()
+        assert_same_on_all_ranks([layer.weight.grad[::99] for layer in layers])
+        return handle.bytes_sent / 640_000
 
     assert traffic(exchange="all_gather") == pytest.approx(ranks - 1, rel=0.01)
     assert traffic() == pytest.approx(2 * (ranks - 1) / ranks, rel=0.01)

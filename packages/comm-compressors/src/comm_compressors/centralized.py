@@ -282,9 +282,9 @@ class SignSGD(_CompressedSGD):
 
 
 class DGC(_CompressedSGD):
-    """Deep gradient compression (Lin et al., 2018): `EFSignSGD`, and its keywords, with any compressor.
+    """Deep gradient compression (Lin et al., 2018): `EFSignSGD` with any compressor.
 
-    With `QSGD` there is no residual.
+    It takes that class's keywords. With `QSGD` there is no residual.
 
     Args:
         clip_grad_val: Bounds each tensor's gradient norm by this over the root of the ranks.

@@ -87,9 +87,9 @@ class Compressor(abc.ABC):
         """Raise if a setting is invalid. They may have been assigned since construction."""
 
     def settings(self) -> dict[str, Any]:
-        plain = type(None) | bool | int | float | str
+        plain = type(None), bool, int, float, str, torch.dtype
         public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
-        described = {name: v for name, v in public.items() if isinstance(v, plain | torch.dtype)}
+        described = {name: v for name, v in public.items() if isinstance(v, plain)}
         return {"compressor": type(self).__name__, **described}
 
     @torch.no_grad()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from torch.nn.parallel import DistributedDataParallel
 
 from comm_compressors import exchanges
@@ -144,7 +144,7 @@ class _Hook(Handle):
             self._used.add(name)
 
     @torch.no_grad()
-    def _on_bucket(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    def _on_bucket(self, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
         buffer = bucket.buffer()
         future: torch.futures.Future[torch.Tensor] = torch.futures.Future(
             devices=[] if buffer.is_cpu else [buffer.device]
@@ -156,8 +156,8 @@ class _Hook(Handle):
                 self._overflows = [
                     self._link.confirm_agreement(self._step_settings(), buffer.device)
                 ]
-            earlier, self._under_way = self._under_way, []
             newest = self._advanced(self._exchange_bucket(bucket, future))
+            earlier, self._under_way = self._under_way, []
             for exchange, wait in earlier:
                 self._under_way += (
                     [(exchange, wait)] if wait.is_last else self._advanced(exchange, wait)
@@ -179,7 +179,7 @@ class _Hook(Handle):
         return [(exchange, following)] if following else []
 
     def _exchange_bucket(
-        self, bucket: dist.GradBucket, future: torch.futures.Future[torch.Tensor]
+        self, bucket: GradBucket, future: torch.futures.Future[torch.Tensor]
     ) -> Exchange[None]:
         buffer, parameters = bucket.buffer(), bucket.parameters()
         values, scale = self._unscaled(buffer)
@@ -205,7 +205,7 @@ class _Hook(Handle):
         future.set_result(buffer)
 
     def _part(self, name: str, values: torch.Tensor, chunk: int | None = None) -> Part:
-        """DDP drops the result for a parameter that no rank used, so an idle one holds its residual."""
+        """DDP drops the result if no rank used a parameter, so an idle one holds its residual."""
         shape = self._named[name].shape if chunk is None else values.shape
         role = "residual" if chunk is None else f"residual {chunk}"
         residual = self._state(name, role) if self._used is None or name in self._used else None

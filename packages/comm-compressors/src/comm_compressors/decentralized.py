@@ -120,7 +120,7 @@ class DeepSqueeze(_Consensus):
     """
 
     def _default_stepsize(self, member: Member) -> float:
-        """Its error does not shrink as the ranks agree, and feeds back, so it needs less than CHOCO."""
+        """Unlike CHOCO's, its error does not shrink as the ranks agree, and grows with gamma."""
         return super()._default_stepsize(member) / (1 if member.compressor is WHOLE else 4)
 
     def _state_lengths(self, member: Member) -> dict[str, int]:

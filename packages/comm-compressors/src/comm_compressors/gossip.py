@@ -15,7 +15,7 @@ import cuda_tools
 from comm_compressors import weights
 from comm_compressors.codes import checked_compressor, compressor_for
 from comm_compressors.compressor import Compressor, Key
-from comm_compressors.link import Link, run
+from comm_compressors.link import OWN_CHECKPOINT, Link, run
 from comm_compressors.parts import Layout, Part, Residual, is_not_finite, overflow_in
 from comm_compressors.topology import Topology, mixing_matrices
 from cuda_tools import NonFiniteReport, RuleSettings, Sender, State, TensorSpec, checkpoint, checks
@@ -135,7 +135,7 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
 
     @torch.no_grad()
     def consensus_distance(self) -> float:
-        """Return the mean squared distance of the ranks' weights from their mean. All must call it."""
+        """Return the weights' mean squared distance from their mean. All ranks must call it."""
         self.finish()
         distances = [(self._link.mean(m.weight) - m.weight).square().sum() for m in self._members()]
         return float(self._link.mean(torch.stack(distances).sum()))
@@ -181,12 +181,11 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
         with checkpoint.explained(f"{type(self).__name__} cannot load the checkpoint"):
             saved, states = state_dict["gossip"], {}
             checkpoint.require_version(saved["format_version"], self.format_version)
-            remedy = "Each rank loads its own checkpoint, at the same number of ranks and with the same options."
             checkpoint.require_same(
                 "rank or configuration",
                 saved["options"],
                 self._options([*members.values()]),
-                remedy,
+                OWN_CHECKPOINT,
             )
             steps = checks.integer("steps", saved["steps"], 0, 1 << 62)
             for number in saved["state"].keys() & members.keys():
@@ -308,7 +307,7 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
             buffers = run(exchange)
             if torch.stack([overflow_in(its) for its in buffers.values()]).any():
                 raise FloatingPointError(
-                    f"{type(self).__name__} met weights that are not finite here or at a neighbour; "
+                    f"{type(self).__name__} met non-finite weights here or at a neighbour; "
                     "lower the rate or consensus_stepsize, or compress less"
                 )
             return [Sender(buffers[rank], weight, rank) for rank, weight in neighbours.items()]

@@ -9,7 +9,7 @@ import torch
 
 from comm_compressors.codes import WHOLE, checked_compressor, compressor_for
 from comm_compressors.compressor import Compressor, Key
-from comm_compressors.link import Link
+from comm_compressors.link import OWN_CHECKPOINT, Link
 from comm_compressors.parts import Residual
 from cuda_tools import TensorSpec, checkpoint, checks, sharding
 
@@ -20,8 +20,8 @@ class Handle:
     """The state of a compressed exchange. It belongs to this rank, so save one for each.
 
     Each tensor of state is held twice. A step reads one copy and writes the other, and they change
-    places only if no rank overflowed in any bucket. The compressor's `density`, `k` or `bits` may be
-    assigned between steps, alike on all ranks.
+    places only if no rank overflowed in any bucket. The compressor's `density`, `k` or `bits` may
+    be assigned between steps, alike on all ranks.
     """
 
     format_version = 1
@@ -74,7 +74,7 @@ class Handle:
 
     @property
     def bytes_sent(self) -> int:
-        """The bytes that this rank has sent since this object was made, with headers and padding."""
+        """The bytes that this rank has sent through this object, with headers and padding."""
         return sum(link.bytes_sent for link in self._links)
 
     @property
@@ -108,9 +108,8 @@ class Handle:
         """Restore the state, or raise CheckpointError and change nothing."""
         with checkpoint.explained("the compressed exchange cannot load the checkpoint"):
             checkpoint.require_version(saved["format_version"], self.format_version)
-            remedy = "Each rank loads its own checkpoint, at the same number of ranks and with the same options."
             checkpoint.require_same(
-                "rank or configuration", saved["options"], self._options(), remedy
+                "rank or configuration", saved["options"], self._options(), OWN_CHECKPOINT
             )
             steps, seed = (
                 checks.integer("steps", saved["steps"], 0, 1 << 62),
@@ -125,7 +124,7 @@ class Handle:
             vars(trial).update(settings)
             trial.check()
             checkpoint.require_known(saved["state"], self._specs)
-            kept = {}
+            kept: dict[str, torch.Tensor] = {}
             for name in saved["state"]:
                 length, parameter = self._specs[name]
                 spec = TensorSpec(length, torch.float32, "residuals")

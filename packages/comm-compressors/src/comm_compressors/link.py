@@ -11,6 +11,8 @@ from cuda_tools import checkpoint
 
 Result = TypeVar("Result")
 
+OWN_CHECKPOINT = "Each rank loads its own, at the same number of ranks and with the same options."
+
 
 class Wait(NamedTuple):
     """Transfers that an exchange needs before it goes on, and whether it will start any more."""
@@ -127,7 +129,7 @@ class Link:
             )
 
     def confirm_agreement(self, settings: Mapping[str, Any], device: torch.device) -> torch.Tensor:
-        """The same in 16 bytes, before messages whose sizes might differ. Return whether they differ.
+        """The same in 16 bytes, for every step. Return whether the settings differ.
 
         So that nothing waits for a GPU, it is the next call that raises there.
         """

@@ -55,7 +55,8 @@ class Layout:
         for part, span in self:
             if isinstance(part.compressor, Fused):
                 slot = part.compressor.slot(part.shape.numel(), span.start, part.key, [rank])
-                jobs.append((slot, part.values, *(part.residual or (None, None))))
+                old, new = part.residual or (None, None)
+                jobs.append((slot, part.values, old, new))
                 continue
             corrected, key = part.corrected(), part.key._replace(rank=rank)
             payload = part.compressor.encode(corrected.view(part.shape), key)

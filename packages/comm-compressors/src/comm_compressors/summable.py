@@ -21,7 +21,7 @@ class Summable(Compressor):
 
     @abc.abstractmethod
     def rounds(self, part: Part, ranks: int, memory: Residual | None) -> Rounds:
-        """`memory` is the old and the new tensor of `memory_length` floats, which start as zeros."""
+        """`memory` is an old and a new tensor of `memory_length` floats, at first zeros."""
 
     def memory_length(self, shape: torch.Size) -> int:
         return 0
@@ -72,8 +72,8 @@ def _orthonormal(columns: torch.Tensor) -> torch.Tensor:
 class LowRank(Summable):
     """PowerSGD (Vogels et al., 2019): one step of power iteration on [first dimension, the rest].
 
-    Under DDP it starts from the last step's result, and elsewhere from random vectors. Exchanges send
-    a tensor whole unless this halves it.
+    Under DDP it starts from the last step's result, and elsewhere from random vectors. Exchanges
+    send a tensor whole unless this halves it.
     """
 
     rank: int = 1

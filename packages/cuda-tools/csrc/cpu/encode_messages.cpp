@@ -23,51 +23,55 @@ CT_INLINE void for_words(const Block& tile, Body&& body, Done&& done) {
   }
 }
 
-// Leaves the corrected values in `values` too. Returns the sum of their magnitudes or squares, or
-// NaN if one is not finite.
+// Returns the sum of the magnitudes or squares, or NaN if a value is not finite. All is done in one
+// loop, as memory would rest during any other.
 template <Codec kCodec>
 [[gnu::noinline]] CT_FLATTEN double correct_tile(const EncodeItem item, const Block& tile,
-                                                 float* values) {
+                                                 TopK::Marked& marked, int32_t bound) {
+  constexpr bool kSums = kCodec == Codec::sign || kCodec == Codec::levels;
   const float owed = item.owed();
   const bool streams = kCodec != Codec::levels && item.residual != item.old_residual &&
                        reinterpret_cast<uintptr_t>(item.residual) % 64 == 0;
   const int64_t begin = tile.begin;
   Ints most{};
-  uint32_t signs = 0;
+  Doubles sums[32 / kDoubleLanes] = {};
+  uint32_t word = 0;
   const auto correct = [&](int64_t i, auto count, int bit) {
+    if (bit % 16 == 0) prefetch_line(reinterpret_cast<uintptr_t>(item.source + i) + 2048);
     Floats v = load(item.source + i, count);
     if (item.residual) {
+      if (bit % 16 == 0) prefetch_line(reinterpret_cast<uintptr_t>(item.old_residual + i) + 2048);
       v = first_lanes(item.corrected(v, load(item.old_residual + i, count), owed), count, Floats{});
       const Floats left = kCodec == Codec::whole ? Floats{} : v;
       streams&& count == kLanes ? stream(item.residual + i, left)
                                 : store(item.residual + i, left, count);
     }
-    store(values + (i - begin), v);
     most = greater(most, magnitude(v));
     if (kCodec == Codec::whole) store_raw(item.payload + i, v, count);
-    if (kCodec == Codec::sign) signs |= greater_mask(Ints{}, v < 0.0f) << bit;
+    if (kCodec == Codec::sign) word |= greater_mask(Ints{}, v < 0.0f) << bit;
+    if (kCodec == Codec::top_k) {
+      store(marked.values + (i - begin), v);
+      word |= (greater_mask(magnitude(v), Ints{} + bound) & positions_below(count, 0)) << bit;
+    }
+    if (!kSums) return;
+    float magnitudes[kLanes];
+    store(magnitudes, absolute(v));
+#pragma GCC unroll 2
+    for (int half = 0; half < 2; ++half) {
+      const Doubles x = load_doubles(magnitudes + half * kDoubleLanes);
+      sums[bit / kDoubleLanes + half] += kCodec == Codec::levels ? x * x : x;
+    }
   };
   for_words(tile, correct, [&](int64_t i) {
-    if (kCodec == Codec::sign) item.payload[1 + i / 32] = std::exchange(signs, 0);
+    if (kCodec == Codec::sign) item.payload[1 + i / 32] = word;
+    if (kCodec == Codec::top_k) marked.words[(i - begin) / 32] = word;
+    word = 0;
   });
-  if (streams) finish_streaming();
   if (reduce(most, kGreater) >= kInfinityBits) return NAN;
-  if (kCodec != Codec::sign && kCodec != Codec::levels) return 0;
-
-  // Four sums hide the additions' latency. Any last elements go to the first.
-  const int quarter = tile.length / 32 * 8;
-  const auto term = [&](int part, int i, auto tag) {
-    const auto v = load_as<decltype(tag)>(values + part * quarter + i);
-    return kCodec == Codec::levels ? v * v : greater(v, -v);
-  };
-  double sums[4] = {};
-  add_sums<4>(0, quarter, sums, term, [&](int i) {
-    for (const float* data : {item.source, item.residual ? item.old_residual : item.source}) {
-      prefetch_line(reinterpret_cast<uintptr_t>(data + tile.begin + kMessageTile + 2 * i));
-    }
-  });
-  add_sums<1>(4 * quarter, tile.length, sums, term, [](int) {});
-  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  double sum = 0;
+  for (int lane = 0; kSums && lane < 32; ++lane)
+    sum += sums[lane / kDoubleLanes][lane % kDoubleLanes];
+  return sum;
 }
 
 [[gnu::noinline]] CT_FLATTEN void quantize_tile(const EncodeItem item, const Block& tile,
@@ -115,18 +119,19 @@ void encode_messages(const Context& context, const EncodeArguments& args) {
     selections[which].sample(reinterpret_cast<int32_t*>(sums + args.tiles()) + starts[which]);
   });
 
-  for_message_tiles(context, args, 4 * kMessageTile + TopK::kScratchBytes,
-                    [&](int64_t which, Block tile, char* scratch) CT_FLATTEN {
-                      const EncodeItem& item = args.items[which];
-                      float* const values = reinterpret_cast<float*>(scratch);
-                      sums_of(item)[tile.index] =
-                          (item.codec == Codec::whole  ? correct_tile<Codec::whole>
-                           : item.codec == Codec::sign ? correct_tile<Codec::sign>
-                           : item.sparse() ? correct_tile<Codec::top_k>
-                                           : correct_tile<Codec::levels>)(item, tile, values);
-                      if (item.codec == Codec::top_k)
-                        selections[which].collect(tile, values, scratch + 4 * kMessageTile);
-                    });
+  for_message_tiles(
+      context, args, sizeof(TopK::Marked),
+      [&](int64_t which, Block tile, char* scratch) CT_FLATTEN {
+        const EncodeItem& item = args.items[which];
+        const auto correct = item.codec == Codec::whole    ? correct_tile<Codec::whole>
+                             : item.codec == Codec::sign   ? correct_tile<Codec::sign>
+                             : item.codec == Codec::levels ? correct_tile<Codec::levels>
+                             : item.codec == Codec::top_k  ? correct_tile<Codec::top_k>
+                                                           : correct_tile<Codec::random_k>;
+        auto& marked = *reinterpret_cast<TopK::Marked*>(scratch);
+        sums_of(item)[tile.index] = correct(item, tile, marked, selections[which].bound());
+        if (item.codec == Codec::top_k) selections[which].collect(tile, marked);
+      });
 
   std::vector<float> to_levels(args.count);
   for_messages(context, args, [&](int64_t which) {

@@ -17,6 +17,7 @@ void for_message_tiles(const Context& context, const Items<Item>& items, int64_t
       body(which, Tiling::of(item.length, kMessageTile).block(tile - item.end + item.tiles()),
            scratch);
     }
+    finish_streaming();
   });
 }
 

@@ -12,7 +12,12 @@ namespace cuda_tools::CT_BACKEND {
 
 class TopK {
  public:
-  static constexpr int64_t kScratchBytes = 4 * (kMessageTile + 64) + kMessageTile / 8;
+  // A tile's corrected values, with a bit for each that exceeds the bound.
+  struct Marked {
+    float values[kMessageTile];
+    uint32_t words[kMessageTile / 32 + 2];
+    int32_t list[kMessageTile + 4];
+  };
 
   explicit TopK(const EncodeItem& item) : item_(item) {
     if (item.codec != Codec::top_k) return;
@@ -43,30 +48,18 @@ class TopK {
     bound_ = kth_largest(sample.data(), samples_, rank_, 0);
   }
 
-  // Lists the candidates among a tile's corrected values.
-  CT_INLINE void collect(const Block& tile, const float* values, char* scratch) {
-    int32_t* const list = reinterpret_cast<int32_t*>(scratch);
-    uint64_t* const masks = reinterpret_cast<uint64_t*>(list + kMessageTile + 64);
-    const Ints bound = Ints{} + bound_;
-    const int words = divide_up(tile.length, 64);
-    for (int word = 0; word < words; ++word) {
-      uint64_t mask = 0;
-      for_vectors(0, lesser(64, tile.length - 64 * word), [&](int i, auto count) {
-        mask |= uint64_t{greater_mask(magnitude(load(values + 64 * word + i, count)), bound)} << i;
-      });
-      masks[word] = mask & positions_below(tile.length, 64 * word);
-    }
-    const auto ahead = [&](const float* data) {
-      return Stream({const_cast<float*>(data ? data : item_.source), DType::float32, 0, {}, {}},
-                    {0, tile.begin + kMessageTile, kMessageTile}, 1);
-    };
-    Prefetcher prefetch{ahead(item_.source), ahead(item_.old_residual)};
-    const int count = list_bits(masks, words, list, prefetch);
+  int32_t bound() const { return bound_; }
+
+  CT_INLINE void collect(const Block& tile, Marked& marked) {
+    marked.words[divide_up(tile.length, 32)] = 0;
+    NoPrefetch none;
+    const int count = list_bits(marked.words, divide_up(tile.length, 64), marked.list, none);
     const int64_t start = __atomic_fetch_add(&found_, count, __ATOMIC_RELAXED);
     if (start + count > capacity_) return;
     runs_[2 * tile.index] = start, runs_[2 * tile.index + 1] = count;
     for (int j = 0; j < count; ++j) {
-      keys_[start + j] = values[list[j]], positions_[start + j] = tile.begin + list[j];
+      keys_[start + j] = marked.values[marked.list[j]];
+      positions_[start + j] = tile.begin + marked.list[j];
     }
   }
 

@@ -14,7 +14,7 @@ class Codec(enum.IntEnum):
     SIGN = 1
     """The mean magnitude, or 1 if the factor is 0, then a bit for each element below zero."""
     LEVELS = 2
-    """The step between levels, then for each 32 elements a word of signs and `size` of level bits."""
+    """The step between levels, then for each 32 elements a word of signs and `size` of levels."""
     TOP_K = 3
     """The `size` values of greatest magnitude, then their ascending positions."""
     RANDOM_K = 4
@@ -24,8 +24,8 @@ class Codec(enum.IntEnum):
 class Slot(NamedTuple):
     """`factor` multiplies what is sent. `offset` is in bytes, and `key` is below 2**64.
 
-    `noise` replaces the key's randomness: float32 fractions for each element, or int32 positions for
-    each sender.
+    `noise` replaces the key's randomness: float32 fractions for each element, or int32 positions
+    for each sender.
     """
 
     codec: Codec

@@ -13,7 +13,7 @@ from cuda_tools.reference import messages as reference
 def encode_messages(
     jobs: Sequence[EncodeJob], buffer: torch.Tensor, rank: int, overflow: torch.Tensor
 ) -> None:
-    """Write each tensor plus its old residual into a uint8 buffer. What is lost is the new residual.
+    """Write each tensor plus its old residual into a uint8 buffer. The loss is the new residual.
 
     `rank` sets this sender's random bits apart. The int32 `overflow` becomes 1 if a value is not
     finite. Equal magnitudes go to the lower position.

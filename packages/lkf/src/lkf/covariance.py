@@ -82,7 +82,8 @@ class Covariance:
             h = next(vectors) if source == self.ranks.own else torch.empty_like(deferred[0])
             self.ranks.broadcast(h, source)
             form += h @ cuda_tools.packed_matvec(own, h, deferred[:used])
-        return self.ranks.add(forms).mul_(state["scalars"][1]).split(counts_by_rank)[self.ranks.own]
+        self.ranks.add(forms).mul_(state["scalars"][1])
+        return forms.split_with_sizes(counts_by_rank)[self.ranks.own]
 
     def gather(self, state: State, *, keep: bool) -> torch.Tensor | None:
         """Pass all of Q around, a block at a time, and return it on the CPU if asked to keep it."""
