@@ -67,6 +67,10 @@ class _Scatters(Handle):
         super().__init__(list(links.values()), named, compressor, **options)
         self._overflows: dict[_ReduceScatter, torch.Tensor] = {}
         scatters = {}
+        if any(not group.is_sharded for group in groups):
+            raise ValueError(
+                "compress_fsdp needs sharded weights; call it before the first forward"
+            )
         for group, module in groups.items():
             link, trained = (
                 links[group.mesh_info.shard_process_group],
