@@ -147,6 +147,6 @@ def go_on(folder):
     steps(optimizer, range(optimizer.updates, optimizer.updates + 21))
     optimizer.consolidate_state_dict()
     saved = model.state_dict(), optimizer.state_dict()
-    if optimizer.ranks.own == 0:
+    if optimizer.ranks.rank == 0:
         torch.save(saved, path)
     return optimizer

@@ -225,5 +225,5 @@ def test_diverged_weights_are_an_error_before_they_spread():
     model = make_model()
     optimizer = gossip_cases.METHODS["dpsgd"](model.parameters())
     model[0].bias.detach()[3] = math.inf
-    with pytest.raises(FloatingPointError, match="not finite"):
+    with pytest.raises(FloatingPointError, match="non-finite weights"):
         optimizer.step()

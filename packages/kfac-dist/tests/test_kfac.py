@@ -305,7 +305,7 @@ def test_a_checkpoint_under_another_method_or_without_factors():
         (lambda saved: saved["layers"].pop("2"), r"only one side has the layers \['2'\]"),
         (
             lambda saved: saved["layers"]["2"].update(A=torch.eye(3)),
-            r"'2': A has the shape \[3, 3\]",
+            r"'2' does not fit: A has the shape \[3, 3\]",
         ),
         (lambda saved: saved["layers"]["2"]["G"].fill_(math.nan), "G holds a NaN"),
         (lambda saved: saved["layers"]["2"].pop("G_decomposed"), "lacks 'G_decomposed'"),

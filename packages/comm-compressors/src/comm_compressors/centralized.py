@@ -22,7 +22,7 @@ from comm_compressors.codes import (
 from comm_compressors.compressor import Compressor, Key
 from comm_compressors.link import Link, run
 from comm_compressors.parts import Layout, Part
-from cuda_tools import RuleSettings, State, TensorSpec, Work, checks
+from cuda_tools import RuleSettings, State, TensorSpec, Work, checks, sharding
 
 _WARMUP_DENSITIES = 0.25, 0.0625, 0.015625, 0.004, 0.001
 
@@ -102,7 +102,7 @@ class _CompressedSGD(cuda_tools.KernelOptimizer[Settings]):
 
     def check_parameter(self, parameter: torch.Tensor) -> None:
         super().check_parameter(parameter)
-        weights.refuse_sharded(type(self).__name__, parameter)
+        sharding.require_whole(type(self).__name__, parameter, "use compress_fsdp")
 
     def state_options(self, settings: Settings) -> dict[str, float]:
         ranks = {"own rank": self._link.rank, "ranks": self._link.size}

@@ -13,7 +13,7 @@ from comm_compressors.codes import WHOLE
 from comm_compressors.compressor import Compressor
 from comm_compressors.handle import Handle
 from comm_compressors.link import Exchange, Link, Wait, run
-from comm_compressors.parts import Part, is_not_finite
+from comm_compressors.parts import Part
 from comm_compressors.summable import LowRank, Summable, whole_rounds
 from cuda_tools import checks
 
@@ -191,7 +191,7 @@ class _Hook(Handle):
             overflow = buffer.new_zeros((), dtype=torch.bool)
         elif self._coder is WHOLE:
             values = yield from self._link.all_reduce(values.div_(self._link.size))
-            overflow = is_not_finite(values)
+            overflow = checks.is_not_finite(values)
         elif self._exchange == "two_stage":
             overflow = yield from self._in_two_stages(named)
         elif self._exchange == "all_gather":

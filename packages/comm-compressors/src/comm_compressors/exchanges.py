@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 import torch
 
 from comm_compressors.link import Exchange, Link
-from comm_compressors.parts import Layout, Part, Residual, is_not_finite, overflow_in
+from comm_compressors.parts import Layout, Part, Residual, overflow_in
 from comm_compressors.summable import Rounds
-from cuda_tools import Sender
+from cuda_tools import Sender, checks
 
 
 def _averaging(buffers: torch.Tensor) -> list[Sender]:
@@ -87,7 +87,7 @@ def all_reduce(link: Link, codes: Sequence[Rounds], most_rounds: int) -> Exchang
         for left, alike in zip(range(len(by_dtype), 0, -1), by_dtype.values(), strict=True):
             flat = torch.cat([tensor.reshape(-1) for _, tensor in alike])
             total = yield from link.all_reduce(flat, is_last=number == most_rounds and left == 1)
-            overflows.append(is_not_finite(total))
+            overflows.append(checks.is_not_finite(total))
             for (code, tensor), its in zip(
                 alike, total.split([t.numel() for _, t in alike]), strict=True
             ):

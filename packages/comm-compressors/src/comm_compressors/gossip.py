@@ -16,9 +16,18 @@ from comm_compressors import weights
 from comm_compressors.codes import checked_compressor, compressor_for
 from comm_compressors.compressor import Compressor, Key
 from comm_compressors.link import OWN_CHECKPOINT, Link, run
-from comm_compressors.parts import Layout, Part, Residual, is_not_finite, overflow_in
+from comm_compressors.parts import Layout, Part, Residual, overflow_in
 from comm_compressors.topology import Topology, mixing_matrices
-from cuda_tools import NonFiniteReport, RuleSettings, Sender, State, TensorSpec, checkpoint, checks
+from cuda_tools import (
+    NonFiniteReport,
+    RuleSettings,
+    Sender,
+    State,
+    TensorSpec,
+    checkpoint,
+    checks,
+    sharding,
+)
 
 
 @dataclasses.dataclass
@@ -236,7 +245,7 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
         listed = ((p, group) for group in self.param_groups for p in group["params"])
         for number, (weight, group) in enumerate(listed):
             if weight.requires_grad and weight.numel():
-                weights.refuse_sharded(type(self).__name__, weight)
+                sharding.require_whole(type(self).__name__, weight, "use compress_fsdp")
                 checks.float_tensor("a parameter", weight)
                 compressor = compressor_for(
                     self._compressor, weight.shape, group.get("min_size", self._min_size)
@@ -264,7 +273,7 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
                 torch._foreach_div_(gradients, scale.reshape(()))
             return not found
         values = [g._values() if g.is_sparse else g for g in gradients]
-        flags = [is_not_finite(tensor) for tensor in values if tensor.numel()]
+        flags = [checks.is_not_finite(tensor) for tensor in values if tensor.numel()]
         overflowed = bool(flags and torch.stack(flags).any())
         self._non_finite.counter(torch.device("cpu")).add_(overflowed)
         return not overflowed

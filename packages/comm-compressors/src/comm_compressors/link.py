@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from cuda_tools import checkpoint
+from cuda_tools import Ranks
 
 Result = TypeVar("Result")
 
@@ -36,17 +36,10 @@ def run(exchange: Exchange[Result]) -> Result:
             return end.value  # type: ignore[no-any-return]
 
 
-class Link:
-    """Without `torch.distributed`, there is one rank and nothing is sent."""
-
+class Link(Ranks):
     def __init__(self, group: "dist.ProcessGroup | None") -> None:
-        joined = dist.is_available() and dist.is_initialized()
-        self.group, self.bytes_sent = group, 0
-        self.size, self.rank = (
-            (dist.get_world_size(group), dist.get_rank(group)) if joined else (1, 0)
-        )
-        if self.rank < 0:
-            raise ValueError("this rank is not in process_group")
+        super().__init__(group)
+        self.bytes_sent = 0
         self._unchecked: tuple[torch.Tensor, torch.cuda.Event, Mapping[str, Any]] | None = None
 
     def all_gather(self, buffer: torch.Tensor, *, is_last: bool = True) -> Exchange[torch.Tensor]:
@@ -104,32 +97,13 @@ class Link:
         yield Wait(dist.batch_isend_irecv(operations) if operations else [], True)
         return received | {self.rank: buffer}
 
-    def broadcast(self, tensor: torch.Tensor) -> None:
-        """Give all ranks the first one's values, whatever the strides."""
-        if self.size > 1:
-            values = tensor.contiguous()
-            dist.broadcast(values, group=self.group, group_src=0)
-            tensor.copy_(values)
-
     def mean(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return the ranks' mean in float64. This is for evaluation, and is not counted."""
         total = tensor.to(torch.float64, copy=True, memory_format=torch.contiguous_format)
-        if self.size > 1:
-            dist.all_reduce(total, group=self.group)
-        return total.div_(self.size)
-
-    def require_agreement(self, settings: Mapping[str, Any]) -> None:
-        """Raise on all ranks, naming the difference, unless their settings are equal."""
-        everyones: list[Any] = [settings] * self.size
-        if self.size > 1:
-            dist.all_gather_object(everyones, settings, self.group)
-        for rank, theirs in enumerate(everyones):
-            checkpoint.require_same(
-                f"configuration on rank {rank}", theirs, settings, "All ranks must agree."
-            )
+        return self.add(total).div_(self.size)
 
     def confirm_agreement(self, settings: Mapping[str, Any], device: torch.device) -> torch.Tensor:
-        """The same in 16 bytes, for every step. Return whether the settings differ.
+        """`require_agreement` in 16 bytes, for every step. Return whether the settings differ.
 
         So that nothing waits for a GPU, it is the next call that raises there.
         """

@@ -8,7 +8,7 @@ import torch
 import cuda_tools
 from comm_compressors.codes import Fused
 from comm_compressors.compressor import Compressor, Key
-from cuda_tools import Sender
+from cuda_tools import Sender, checks
 
 HEADER_BYTES = 16
 """A buffer starts with an int32 that says whether its sender met a value that is not finite."""
@@ -66,7 +66,7 @@ class Layout:
                     f"encoded {payload.dtype} of shape {list(payload.shape)}"
                 )
             decoded = part.compressor.decode(buffer[span].copy_(payload), part.shape, key)
-            overflow |= is_not_finite(corrected) | is_not_finite(decoded)
+            overflow |= checks.is_not_finite(corrected) | checks.is_not_finite(decoded)
             part.keep_error(corrected, decoded)
         cuda_tools.encode_messages(jobs, buffer, rank, overflow)
         return buffer
@@ -100,7 +100,3 @@ class Layout:
 def overflow_in(buffers: torch.Tensor) -> torch.Tensor:
     """View the flag of a buffer, or of each row of buffers."""
     return buffers[..., :4].view(torch.int32)
-
-
-def is_not_finite(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.stack(tensor.aminmax()).isfinite().all().logical_not()

@@ -5,17 +5,9 @@ from collections.abc import Iterable
 import torch
 
 import cuda_tools
-from cuda_tools import RuleSettings, sharding
+from cuda_tools import RuleSettings
 
 DESCENT = cuda_tools.rules.Descent()
-
-
-def refuse_sharded(owner: str, parameter: torch.Tensor) -> None:
-    sharding.refuse_flat_shard(owner, parameter)
-    if sharding.is_distributed(parameter):
-        raise ValueError(
-            f"{owner} needs whole weights, not the DTensors of FSDP2; use compress_fsdp"
-        )
 
 
 def flat_copy(tensor: torch.Tensor) -> torch.Tensor:

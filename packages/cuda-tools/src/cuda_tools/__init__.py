@@ -1,4 +1,4 @@
-"""CPU and CUDA building blocks for compressed optimizer state, over PyTorch tensors."""
+"""CPU and CUDA building blocks for optimizers and compressed communication in PyTorch."""
 
 # PyTorch comes first so that the kernels share its OpenMP runtime.
 import torch  # noqa: F401
@@ -20,6 +20,7 @@ from cuda_tools.optim.base import CheckedOptimizer, SavedState
 from cuda_tools.optim.checkpoint import CheckpointError
 from cuda_tools.optim.non_finite import NonFiniteGradientWarning, NonFiniteReport
 from cuda_tools.optim.per_parameter import KernelOptimizer, Work
+from cuda_tools.optim.ranks import Ranks
 from cuda_tools.packed import kalman_update, packed_downdate, packed_matvec
 from cuda_tools.packed_format import (
     KalmanSettings,
@@ -66,6 +67,7 @@ __all__ = [
     "PackedSymmetric",
     "Patches",
     "Piece",
+    "Ranks",
     "RuleSettings",
     "SavedState",
     "Sender",

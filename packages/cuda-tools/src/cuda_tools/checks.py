@@ -120,7 +120,12 @@ def fits(owner: str, needed: int, device: torch.device, advice: str) -> None:
         )
 
 
+def is_not_finite(tensor: torch.Tensor) -> torch.Tensor:
+    """Return whether a tensor that is not empty holds a NaN or an infinity. It copies nothing."""
+    return torch.stack(tensor.aminmax()).isfinite().all().logical_not()
+
+
 def finite(name: str, tensor: torch.Tensor) -> None:
-    """Raise if a tensor holds a NaN or an infinity. It copies nothing, but waits for a GPU."""
-    if tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
+    """Raise if a tensor holds a NaN or an infinity. This waits for a GPU."""
+    if tensor.numel() and is_not_finite(tensor):
         raise ValueError(f"{name} holds a NaN or an infinity")

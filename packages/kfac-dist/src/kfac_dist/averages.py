@@ -6,13 +6,14 @@ formed only when a decomposition or a checkpoint needs it.
 
 import torch
 
+import cuda_tools
 from cuda_tools import NonFiniteReport
 from kfac_dist import conventions
 from kfac_dist.factor import Factor
 from kfac_dist.layers import Layer
 from kfac_dist.observer import Observer
 from kfac_dist.options import Options
-from kfac_dist.transport import Group, Ticket, Transport
+from kfac_dist.transport import Ticket, Transport
 
 
 class Averages:
@@ -20,7 +21,7 @@ class Averages:
         self, layers: list[Layer], options: Options, world: Transport, *, reports: bool
     ) -> None:
         self._layers, self._options, self._world = layers, options, world
-        self._pool = Group(1) if options.local_factors else world.group
+        self._pool = cuda_tools.Ranks(alone=True) if options.local_factors else world.ranks
         self._overlapped = options.reduce_factors == "overlapped" and self._pool.size > 1
         self._sent: dict[Factor, Ticket] = {}
         what = "observations held a NaN or an infinity, and were kept out of the factors"

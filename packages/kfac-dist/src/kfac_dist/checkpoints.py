@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cuda_tools import checks
+from cuda_tools import checkpoint, checks
 from kfac_dist.decomposition import Decomposition
 from kfac_dist.factor import Factor, FactorForm
 from kfac_dist.layers import Layer
@@ -27,7 +27,26 @@ class Restored(NamedTuple):
     decompositions: dict[Factor, Decomposition]
 
 
-def restore_layer(
+def restore_layers(
+    layers: list[Layer], saved: Mapping[str, Any], options: Options, *, decomposed: bool
+) -> tuple[dict[Layer, Restored], float | None]:
+    """Also return the damping of the decompositions, or None if they are not taken over."""
+    if (entries := saved.get("layers")) is None:
+        return {}, None
+    if odd := entries.keys() ^ {layer.name for layer in layers}:
+        raise ValueError(f"only one side has the layers {sorted(odd)}")
+    decomposed &= saved.get("decomposed", {}).get("method") == options.compute_method
+    damping = checks.positive("damping", saved["decomposed"]["damping"]) if decomposed else None
+    restored = {}
+    for layer in layers:
+        with checkpoint.explained(f"the layer {layer.name!r} does not fit"):
+            restored[layer] = _restore_layer(
+                layer, entries[layer.name], options, decomposed=decomposed
+            )
+    return restored, damping
+
+
+def _restore_layer(
     layer: Layer, entry: Mapping[str, Any], options: Options, *, decomposed: bool
 ) -> Restored:
     """Return checked copies on the layer's device."""

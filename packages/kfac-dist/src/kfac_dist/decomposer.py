@@ -104,7 +104,7 @@ class Decomposer:
                 )
                 earlier.append(number)
         own = torch.tensor(numbers, device=layers[0].device)
-        sums = self._network.world.group.add(torch.stack([averages.seen.to(own), own, own * own]))
+        sums = self._network.world.ranks.add(torch.stack([averages.seen.to(own), own, own * own]))
         # The ranks' numbers are all equal just if their variance is zero.
         return {
             layer: layers[total // options.ranks]
@@ -158,7 +158,7 @@ class Decomposer:
             for job in self.plan.jobs
         }
         world.flush()
-        return {job: tickets[job]().div_(world.group.size) for job in own}
+        return {job: tickets[job]().div_(world.ranks.size) for job in own}
 
     def _decompose_all(self, averages: dict[Job, torch.Tensor]) -> dict[Job, Decomposition | None]:
         def decompose(job: Job) -> Decomposition | None:

@@ -36,7 +36,7 @@ class Decomposition(NamedTuple):
 
 
 def all_finite(*tensors: torch.Tensor) -> bool:
-    return all(torch.stack(tensor.aminmax()).isfinite().all() for tensor in tensors)
+    return not any(map(cuda_tools.checks.is_not_finite, tensors))
 
 
 def _shifted(matrices: torch.Tensor, shift: torch.Tensor) -> torch.Tensor:

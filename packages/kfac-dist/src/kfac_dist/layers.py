@@ -82,17 +82,9 @@ class Survey:
     """The reason, by the name of each parameter that keeps its gradient."""
 
 
-def refuse_sharded(parameter: torch.Tensor) -> None:
-    sharding.refuse_flat_shard("KFACPreconditioner", parameter)
-    if sharding.is_distributed(parameter):
-        raise ValueError(
-            "KFACPreconditioner cannot work on the DTensors of FSDP2 or tensor parallelism; use DDP"
-        )
-
-
 def survey(model: nn.Module, skip_layers: Sequence[str], options: Options) -> Survey:
     for name, parameter in model.named_parameters():
-        refuse_sharded(parameter)
+        sharding.require_whole("KFACPreconditioner", parameter)
         if nn.parameter.is_lazy(parameter):
             raise ValueError(f"{name} has no shape yet; run the model once first")
     holders: dict[torch.Tensor, list[tuple[str, nn.Module]]] = collections.defaultdict(list)

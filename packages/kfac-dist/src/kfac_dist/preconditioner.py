@@ -8,11 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
-from cuda_tools import checkpoint, checks
-from kfac_dist import checkpoints, gradients, summary
+from cuda_tools import Ranks, checkpoint, checks
+from kfac_dist import checkpoints, gradients, preflight, summary
 from kfac_dist.averages import Averages
 from kfac_dist.decomposer import Decomposer
 from kfac_dist.layers import Layer, Survey, survey
@@ -115,7 +114,7 @@ class KFACPreconditioner:
         self.param_groups = [{name: given[name] for name in Settings._fields}]
         self.steps, self.loss_terms, self._optimizer = 0, loss_terms, optimizer
         self._settings()
-        ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+        ranks = Ranks().size
         fixed = {name: given[name] for name in Options.__dataclass_fields__ if name != "ranks"}
         options = self._options = Options(ranks, **fixed)
         patterns = [skip_layers] if isinstance(skip_layers, str) else skip_layers or []
@@ -127,7 +126,8 @@ class KFACPreconditioner:
         self._network = Network(
             ranks, options.workers, allreduce_bucket_cap_mb * 1e6, overlapped=overlapped
         )
-        self._check_ranks_and_memory()
+        preflight.check_agreement(self._network.world.ranks, layers, options, self._constants())
+        preflight.check_memory(layers, self._full_plan(), options)
         self._averages = Averages(layers, options, self._network.world, reports=grad_scaler is None)
         self._decomposer = Decomposer(layers, options, self._network)
         self._observing: bool | None = None
@@ -199,7 +199,7 @@ class KFACPreconditioner:
         entries = torch.utils._pytree.tree_map_only(
             torch.Tensor, torch.Tensor.cpu, self._entries(own)
         )
-        gathered = collections.ChainMap(*network.world.group.gather(entries))
+        gathered = collections.ChainMap(*network.world.ranks.gather(entries))
         rest = self._entries([layer for layer in self._layers if layer.name not in gathered])
         self._consolidated = {layer.name: (gathered | rest)[layer.name] for layer in self._layers}
 
@@ -207,11 +207,8 @@ class KFACPreconditioner:
     def state_dict(self, include_factors: bool = True) -> dict[str, Any]:
         """Return the state. `["layers"][name]["A"]` and `["G"]` are the running averages."""
         self._averages.report(wait=True)
-        constants = {
-            key: value for key, value in self.param_groups[0].items() if not callable(value)
-        }
         saved = {"format_version": self.format_version, "convention": self._options.convention}
-        saved |= {"steps": self.steps, **constants}
+        saved |= {"steps": self.steps, **self._constants()}
         if not include_factors:
             return saved
         spread = self._network.teams > 1 and self._decomposer.plan and self._consolidated is None
@@ -241,28 +238,11 @@ class KFACPreconditioner:
                     f"its factors are scaled as {convention!r}; construct with that convention"
                 )
             steps = checks.integer("steps", state_dict["steps"], 0, 1 << 62)
-            constants = {
-                key: state_dict[key]
-                for key, value in self.param_groups[0].items()
-                if key in state_dict and not callable(value)
-            }
+            constants = {key: state_dict[key] for key in self._constants() if key in state_dict}
             Settings.at(self.param_groups[0] | constants, steps)
-            entries, damping = state_dict.get("layers"), None
-            if (
-                compute_inverses
-                and state_dict.get("decomposed", {}).get("method") == options.compute_method
-            ):
-                damping = checks.positive("damping", state_dict["decomposed"]["damping"])
-            if entries is not None and (
-                odd := entries.keys() ^ {layer.name for layer in self._layers}
-            ):
-                raise ValueError(f"only one side has the layers {sorted(odd)}")
-        restored = {}
-        for layer in self._layers if entries is not None else []:
-            with checkpoint.explained(f"KFACPreconditioner cannot load the layer {layer.name!r}"):
-                restored[layer] = checkpoints.restore_layer(
-                    layer, state_dict["layers"][layer.name], options, decomposed=damping is not None
-                )
+            restored, damping = checkpoints.restore_layers(
+                self._layers, state_dict, options, decomposed=compute_inverses
+            )
         if self._observing:
             self.reset_batch()
         self.param_groups[0].update(constants)
@@ -294,6 +274,9 @@ class KFACPreconditioner:
         seen = dict(zip(self._layers, self._averages.seen.tolist(), strict=True))
         held = self._decomposer.held
         return {layer.name: checkpoints.layer_entry(layer, seen[layer], held) for layer in layers}
+
+    def _constants(self) -> dict[str, Any]:
+        return {key: value for key, value in self.param_groups[0].items() if not callable(value)}
 
     def _settings(self) -> Settings:
         return Settings.at(self.param_groups[0], self.steps)
@@ -342,28 +325,3 @@ class KFACPreconditioner:
     def _full_plan(self) -> Plan:
         leaders = {layer: layer for layer in self._layers}
         return make_plan(self._layers, leaders, self._options.diag_blocks, self._options)
-
-    def _check_ranks_and_memory(self) -> None:
-        options, network = self._options, self._network
-        described = {name: str(value) for name, value in vars(options).items()}
-        described |= {
-            f"layer {layer.name!r}": str((layer.a.form, layer.g.form)) for layer in self._layers
-        }
-        described |= {
-            key: str(value) for key, value in self.param_groups[0].items() if not callable(value)
-        }
-        for rank, theirs in enumerate(network.world.group.gather(described)):
-            checkpoint.require_same(
-                f"configuration on rank {rank}", theirs, described, "All ranks must agree."
-            )
-        needed: collections.Counter[torch.device] = collections.Counter()
-        observed = set(self._observed_layers())
-        for layer, team in self._full_plan().team_of.items():
-            for form in (factor.form for factor in layer.factors.values()):
-                needed[layer.device] += 2 * form.nbytes * (layer in observed)
-                needed[layer.device] += summary.decomposed_bytes(form, options) * (
-                    team == network.own_team
-                )
-        advice = "lower max_factor_size or grad_worker_fraction, or list layers in skip_layers"
-        for device, size in needed.items():
-            checks.fits("KFACPreconditioner", size, device, advice)

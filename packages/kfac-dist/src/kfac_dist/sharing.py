@@ -52,7 +52,7 @@ def share(
     results: Mapping[Job, Decomposition], team: Transport, options: Options
 ) -> dict[Job, Arrival]:
     """Start the transfers. `results` has all the team's jobs, and `failure` for others'."""
-    travelling = [job for job in results if team.group.size > 1 and not job.replicated]
+    travelling = [job for job in results if team.ranks.size > 1 and not job.replicated]
     half, threshold = options.half_transfers, options.sparse_threshold
     inverses = {job: results[job].blocks[0] for job in travelling if results[job].values is None}
     triangles = {

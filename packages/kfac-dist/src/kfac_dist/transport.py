@@ -3,43 +3,23 @@
 All ranks of a group must queue the same shapes in the same order, and flush at the same points.
 """
 
-import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from cuda_tools import Ranks
+
 Ticket = Callable[[], torch.Tensor]
 """Waits for its own bucket, which must have been sent, and returns the tensor."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Group:
-    """Some ranks, this one among them."""
-
-    size: int
-    handle: Any = None
-
-    @classmethod
-    def among(cls, partition: Sequence[Sequence[int]]) -> "Group":
-        """Return this rank's part of a partition into equal parts. All ranks must call this."""
-        size = len(partition[0])
-        if size == 1 or len(partition) == 1:
-            return cls(size)
-        return cls(size, dist.new_subgroups_by_enumeration([list(part) for part in partition])[0])
-
-    def add(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Sum in place, at once."""
-        if self.size > 1:
-            dist.all_reduce(tensor, group=self.handle)
-        return tensor
-
-    def gather(self, value: Any) -> list[Any]:
-        gathered = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(gathered, value, group=self.handle)
-        return gathered
+def _own_part(partition: Sequence[Sequence[int]]) -> Ranks:
+    """Return this rank's part of a partition into equal parts. All ranks must call this."""
+    if len(partition[0]) == 1 or len(partition) == 1:
+        return Ranks(alone=len(partition[0]) == 1)
+    return Ranks(dist.new_subgroups_by_enumeration([list(part) for part in partition])[0])
 
 
 class _Bucket:
@@ -69,8 +49,8 @@ class _Bucket:
 class Transport:
     """Tensors with one operation, root, dtype and device share a bucket, sent when it is full."""
 
-    def __init__(self, group: Group, bucket_bytes: float) -> None:
-        self.group, self._bucket_bytes = group, bucket_bytes
+    def __init__(self, ranks: Ranks, bucket_bytes: float) -> None:
+        self.ranks, self._bucket_bytes = ranks, bucket_bytes
         self._open: dict[Hashable, _Bucket] = {}
 
     def add(self, tensor: torch.Tensor, root: int | None = None) -> Ticket:
@@ -81,7 +61,7 @@ class Transport:
 
     def broadcast(self, tensor: torch.Tensor, root: int, *, half: bool = False) -> Ticket:
         """With `half`, send float16 scaled by the largest magnitude. The root gets that too."""
-        if not half or self.group.size == 1 or not tensor.numel():
+        if not half or self.ranks.size == 1 or not tensor.numel():
             return self._queue(dist.broadcast, tensor, src=root)
         largest = tensor.abs().amax().clamp_(min=torch.finfo(tensor.dtype).tiny)
         scale, values = (
@@ -96,13 +76,13 @@ class Transport:
         self._open.clear()
 
     def _queue(self, collective: Callable[..., Any], tensor: torch.Tensor, **root: int) -> Ticket:
-        if self.group.size == 1 or not tensor.numel():
+        if self.ranks.size == 1 or not tensor.numel():
             return lambda: tensor
         key = collective, *root.values(), tensor.dtype, tensor.device
         if key not in self._open:
-            handle = self.group.handle
+            group = self.ranks.group
             self._open[key] = _Bucket(
-                lambda flat: collective(flat, **root, group=handle, async_op=True)
+                lambda flat: collective(flat, **root, group=group, async_op=True)
             )
         ticket = self._open[key].add(tensor)
         if self._open[key].nbytes >= self._bucket_bytes:
@@ -118,13 +98,11 @@ class Network:
         self.own_team = self.rank % self.teams
         # Transfers that start inside backward must not interleave with DDP's in one group.
         self.world = Transport(
-            Group(ranks, dist.new_group() if overlapped and ranks > 1 else None), bucket_bytes
+            Ranks(dist.new_group() if overlapped and ranks > 1 else None), bucket_bytes
         )
         teams = [range(first, ranks, self.teams) for first in range(self.teams)]
         runs = [range(first, first + self.teams) for first in range(0, ranks, self.teams)]
-        self.team, self.run = (
-            Transport(Group.among(parts), bucket_bytes) for parts in (teams, runs)
-        )
+        self.team, self.run = (Transport(_own_part(parts), bucket_bytes) for parts in (teams, runs))
 
     def in_own_run(self, team: int) -> int:
         return self.rank - self.own_team + team

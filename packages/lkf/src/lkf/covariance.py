@@ -11,8 +11,7 @@ from typing import Any
 import torch
 
 import cuda_tools
-from cuda_tools import State, TensorSpec, checkpoint, checks, triangle_length
-from lkf.ranks import Ranks
+from cuda_tools import Ranks, State, TensorSpec, checkpoint, checks, triangle_length
 
 DEFERRED = 32
 
@@ -35,8 +34,8 @@ class Covariance:
         self.sizes, self.ranks, self.length = sizes, ranks, sum(sizes)
         self.entries = [triangle_length(size) for size in sizes]
         self._blocks = list(zip(itertools.accumulate(sizes, initial=0), sizes, strict=False))
-        self._owners = cuda_tools.balance(self.entries, ranks.count)
-        self._is_own = [owner == ranks.own for owner in self._owners]
+        self._owners = cuda_tools.balance(self.entries, ranks.size)
+        self._is_own = [owner == ranks.rank for owner in self._owners]
         self._own_blocks = list(itertools.compress(self._blocks, self._is_own))
 
     def new_state(self, forgetting: float, scale: float, device: torch.device) -> State:
@@ -73,17 +72,17 @@ class Covariance:
     ) -> torch.Tensor:
         """Return h^T P h for this rank's `count` vectors. Each rank may bring its own."""
         own, deferred, used = self._parts(state)
-        counts = deferred.new_zeros(self.ranks.count, dtype=torch.int64)
-        counts[self.ranks.own] = count
+        counts = deferred.new_zeros(self.ranks.size, dtype=torch.int64)
+        counts[self.ranks.rank] = count
         counts_by_rank = self.ranks.add(counts).tolist()
         forms = deferred.new_zeros(sum(counts_by_rank))
         sources = (rank for rank, its in enumerate(counts_by_rank) for _ in range(its))
         for form, source in zip(forms, sources, strict=True):
-            h = next(vectors) if source == self.ranks.own else torch.empty_like(deferred[0])
+            h = next(vectors) if source == self.ranks.rank else torch.empty_like(deferred[0])
             self.ranks.broadcast(h, source)
             form += h @ cuda_tools.packed_matvec(own, h, deferred[:used])
         self.ranks.add(forms).mul_(state["scalars"][1])
-        return forms.split_with_sizes(counts_by_rank)[self.ranks.own]
+        return forms.split_with_sizes(counts_by_rank)[self.ranks.rank]
 
     def gather(self, state: State, *, keep: bool) -> torch.Tensor | None:
         """Pass all of Q around, a block at a time, and return it on the CPU if asked to keep it."""
@@ -91,7 +90,9 @@ class Covariance:
         whole = torch.empty(sum(self.entries) if keep else 0, dtype=torch.float64, device="cpu")
         start = 0
         for entries, owner in zip(self.entries, self._owners, strict=True):
-            triangle = next(own) if owner == self.ranks.own else state["scalars"].new_empty(entries)
+            triangle = (
+                next(own) if owner == self.ranks.rank else state["scalars"].new_empty(entries)
+            )
             self.ranks.broadcast(triangle, owner)
             if keep:
                 whole[start : (start := start + entries)] = triangle

@@ -32,7 +32,7 @@ def use_in_deepmd() -> None:
         if path := arguments.get("restart_model"):
             saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
             trainer.optimizer.load_state_dict(saved["optimizer"])
-        if trainer.optimizer.ranks.count > 1:
+        if trainer.optimizer.ranks.size > 1:
             # At this ZeRO stage, all ranks take part in a save and call consolidate_state_dict.
             trainer.sharding = dataclasses.replace(trainer.sharding, stage=1)
 

@@ -11,11 +11,10 @@ import torch.distributed as dist
 from torch.optim.optimizer import ParamsT, StateDict
 
 import cuda_tools
-from cuda_tools import SavedState, State, checkpoint, checks, sharding
+from cuda_tools import Ranks, SavedState, State, checkpoint, checks, sharding
 from lkf import layout, residuals
 from lkf.covariance import Covariance, state_specs
 from lkf.deepmd_checkpoint import converted
-from lkf.ranks import Ranks
 
 
 class Settings(NamedTuple):
@@ -95,7 +94,7 @@ class LKFOptimizer(cuda_tools.CheckedOptimizer[Settings]):
         seed: int = 0,
         process_group: "dist.ProcessGroup | None" = None,
     ) -> None:
-        self.ranks = Ranks.of(process_group)
+        self.ranks = Ranks(process_group)
         defaults = {
             "lr": 0.1,
             "kalman_lambda": kalman_lambda,
@@ -132,8 +131,8 @@ class LKFOptimizer(cuda_tools.CheckedOptimizer[Settings]):
             divisor
         )
         work.error.copy_(error.reshape(()), non_blocking=work.error.is_cuda)
-        if self.ranks.count > 1:
-            self.ranks.add(work.measurement).div_(self.ranks.count)
+        if self.ranks.size > 1:
+            self.ranks.add(work.measurement).div_(self.ranks.size)
         state, skipped = self._current_state(settings), self.non_finite.counter(work.h.device)
         self._consolidated, self._consolidated_on = None, frozenset()
         work.change.copy_(
@@ -184,11 +183,11 @@ class LKFOptimizer(cuda_tools.CheckedOptimizer[Settings]):
 
         It does nothing if they are there since the last step.
         """
-        last = self.ranks.count - 1
+        last = self.ranks.size - 1
         wanted = frozenset(range(last + 1) if to is None else [checks.integer("to", to, 0, last)])
         if last and not wanted <= self._consolidated_on:
             state = self._current_state(self.read_settings(self.param_groups[0]))
-            self._consolidated = self._covariance.gather(state, keep=self.ranks.own in wanted)
+            self._consolidated = self._covariance.gather(state, keep=self.ranks.rank in wanted)
             self._consolidated_on = wanted
 
     @property
@@ -223,9 +222,7 @@ class LKFOptimizer(cuda_tools.CheckedOptimizer[Settings]):
 
     def check_parameter(self, parameter: torch.Tensor) -> None:
         checks.float_tensor("a parameter", parameter, checks.ALL_FLOAT_DTYPES)
-        sharding.refuse_flat_shard("LKFOptimizer", parameter)
-        if sharding.is_distributed(parameter):
-            raise ValueError("LKFOptimizer needs whole weights, not the DTensors of FSDP2; use DDP")
+        sharding.require_whole("LKFOptimizer", parameter)
 
     def state_bytes(self, group: Mapping[str, Any]) -> collections.Counter[torch.device]:
         if self.param_groups and group is not self.param_groups[0]:
@@ -237,7 +234,7 @@ class LKFOptimizer(cuda_tools.CheckedOptimizer[Settings]):
             raise ValueError("LKFOptimizer got no weights")
 
         def needed(block_size: int) -> int:
-            entries = layout.covariance_entries(lengths, block_size, self.ranks.count)
+            entries = layout.covariance_entries(lengths, block_size, self.ranks.size)
             return sum(spec.nbytes for spec in state_specs(sum(lengths), entries).values())
 
         size, device = self.read_settings(group).block_size, group["params"][0].device
@@ -255,10 +252,10 @@ class LKFOptimizer(cuda_tools.CheckedOptimizer[Settings]):
 
     def saved_states(self) -> dict[torch.Tensor, State]:
         state = self.state.get(self.weights[0])
-        if state and self.ranks.count > 1:
+        if state and self.ranks.size > 1:
             if self._consolidated is None:
                 raise RuntimeError(
-                    f"rank {self.ranks.own} holds only some blocks of the covariance; call "
+                    f"rank {self.ranks.rank} holds only some blocks of the covariance; call "
                     "consolidate_state_dict() on every rank after the last step"
                 )
             state = state | {"covariance": self._consolidated}

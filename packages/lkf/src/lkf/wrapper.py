@@ -56,7 +56,7 @@ class KFOptimizerWrapper:
                 f"atoms_selected must be a multiple of atoms_per_group={atoms_per_group}, "
                 f"not {atoms_selected}"
             )
-        if is_distributed and optimizer.ranks.count == 1 and dist.get_world_size() > 1:
+        if is_distributed and optimizer.ranks.size == 1 and dist.get_world_size() > 1:
             raise ValueError(
                 "is_distributed is set, but the optimizer has one rank; "
                 "construct it after init_process_group"
@@ -124,7 +124,7 @@ class KFOptimizerWrapper:
             )
         elif atoms is None:
             optimizer = self.optimizer
-            key = optimizer.param_groups[0]["seed"], optimizer.updates, optimizer.ranks.own
+            key = optimizer.param_groups[0]["seed"], optimizer.updates, optimizer.ranks.rank
             atoms = random.Random(str(key)).choices(range(count), k=self.atoms_selected)
         chosen = torch.as_tensor(atoms, device="cpu")
         listed = chosen.flatten().tolist()

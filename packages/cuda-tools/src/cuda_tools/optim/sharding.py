@@ -43,6 +43,16 @@ def refuse_flat_shard(owner: str, parameter: torch.Tensor) -> None:
         )
 
 
+def require_whole(owner: str, parameter: torch.Tensor, remedy: str = "use DDP") -> None:
+    """For methods that work under no sharding."""
+    refuse_flat_shard(owner, parameter)
+    if is_distributed(parameter):
+        raise ValueError(
+            f"{owner} needs whole weights, not the DTensors of FSDP2 or tensor parallelism; "
+            + remedy
+        )
+
+
 def step_operands(parameter: torch.Tensor, number: int) -> tuple[torch.Tensor, torch.Tensor, int]:
     """Return the local weight and gradient of a parameter about to be updated, and its stream."""
     gradient = parameter.grad
