@@ -1,14 +1,19 @@
-"""Stopping and resuming in the trainers that people use, where they are installed."""
+"""Stopping and resuming in the trainers that people use, and with packages combined."""
 
 from functools import partial
 
+import accelerate
+import lightning
 import pytest
 import torch
+import transformers
 
 import comm_compressors as cc
 from micro_adam import AdamW8bit
-from support.data import assert_same
-from support.optimizers import OPTIMIZERS, loss_of, make_model
+from support import combination_cases
+from support.data import assert_same, through_a_file
+from support.optimizers import OPTIMIZERS, loss_of, make_model, train
+from support.ranks import run_ranks
 
 MAKERS = {
     name: OPTIMIZERS[name] for name in ("MicroAdam", "AdamW8bit", "GaLoreAdamW", "SparseMFAC")
@@ -16,12 +21,14 @@ MAKERS = {
     "EFSignSGD": partial(cc.EFSignSGD, lr=0.01, momentum=0.5),
     "Choco": lambda weights: cc.Choco(AdamW8bit(weights), compressor=cc.Sign(), topology="ring"),
 }
-pytestmark = pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
+
+
+@pytest.fixture(params=MAKERS)
+def make(request):
+    return MAKERS[request.param]
 
 
 def test_transformers_trainer(make, tmp_path):
-    transformers = pytest.importorskip("transformers")
-    pytest.importorskip("accelerate")
     data = [{"input_ids": row, "labels": row} for row in torch.randint(50, (64, 8))]
 
     def trained(resume_from=None):
@@ -51,8 +58,6 @@ def test_transformers_trainer(make, tmp_path):
 
 
 def test_accelerate(make, tmp_path):
-    accelerate = pytest.importorskip("accelerate")
-
     def trained(steps):
         accelerator, model = accelerate.Accelerator(cpu=True), make_model()
         model, optimizer = accelerator.prepare(model, make(model.parameters()))
@@ -71,8 +76,6 @@ def test_accelerate(make, tmp_path):
 
 
 def test_lightning(make, tmp_path):
-    lightning = pytest.importorskip("lightning")
-
     class Module(lightning.LightningModule):
         def __init__(self):
             super().__init__()
@@ -94,3 +97,20 @@ def test_lightning(make, tmp_path):
 
     trained(1)
     assert_same(trained(3, tmp_path / "1.ckpt"), trained(3))
+
+
+def test_a_compiled_model(make):
+    def job():
+        model = torch.compile(make_model())
+        return model, make(model.parameters())
+
+    whole, resumed = job(), job()
+    train(*whole, range(3))
+    for theirs, ours in zip(whole, resumed, strict=True):
+        ours.load_state_dict(through_a_file(theirs.state_dict()))
+    assert train(*whole, range(3, 6)) == train(*resumed, range(3, 6))
+    assert_same(resumed[0].state_dict(), whole[0].state_dict())
+
+
+def test_packages_combined_on_two_ranks(tmp_path):
+    run_ranks(2, tmp_path, combination_cases.they_train_and_resume_exactly)

@@ -1,11 +1,15 @@
 """Real gloo ranks on loopback."""
 
 import datetime
+import multiprocessing
 import os
 
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
+
+# Ranks are forked from a server that has made these slow imports once.
+multiprocessing.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "cuda_tools"])
 
 
 def _rank_main(rank, world_size, store, function, args):
@@ -23,4 +27,6 @@ def _rank_main(rank, world_size, store, function, args):
 def run_ranks(world_size, folder, function, *args):
     """Call a function of the `support` package on each rank, and raise what any of them raises."""
     store = folder / f"store-{function.__name__}-{world_size}"
-    mp.spawn(_rank_main, (world_size, store, function, args), nprocs=world_size)
+    mp.start_processes(
+        _rank_main, (world_size, store, function, args), world_size, start_method="forkserver"
+    )

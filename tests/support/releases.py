@@ -1,7 +1,7 @@
 """One small run of each stateful class, to be saved once for each checkpoint format.
 
-`python -m support.releases <file>` writes the checkpoints. A released file never changes, and nor do
-the runs here, which must go on fitting it.
+`python -m support.releases <file>` writes the checkpoints. A released file never changes, and nor
+do the runs here, which must go on fitting it.
 """
 
 import contextlib

@@ -1,11 +1,11 @@
 // The operations that every back end implements, and what a call brings with it.
 #pragma once
 
-#include "common/messages.h"
-#include "common/micro_adam.h"
-#include "common/packed.h"
-#include "common/patch_gram.h"
-#include "common/window.h"
+#include "messages.h"
+#include "micro_adam.h"
+#include "packed.h"
+#include "patch_gram.h"
+#include "window.h"
 
 namespace cuda_tools {
 

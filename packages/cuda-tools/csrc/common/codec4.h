@@ -1,7 +1,7 @@
 // The 4-bit codec's arithmetic: sixteen evenly spaced levels between bfloat16 bounds.
 #pragma once
 
-#include "common/floats.h"
+#include "floats.h"
 
 namespace cuda_tools {
 

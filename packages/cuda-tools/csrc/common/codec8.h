@@ -7,8 +7,8 @@
 // rounding it to nearest would discard most changes.
 #pragma once
 
-#include "common/random.h"
-#include "common/views.h"
+#include "random.h"
+#include "views.h"
 
 namespace cuda_tools {
 

@@ -6,8 +6,8 @@
 // joins them, so that the main pass knows every range. That takes 20 bytes per work block.
 #pragma once
 
-#include "common/codec4.h"
-#include "common/views.h"
+#include "codec4.h"
+#include "views.h"
 
 namespace cuda_tools {
 

@@ -1,7 +1,7 @@
 // The three storage types, and rounding into them. All arithmetic is float32.
 #pragma once
 
-#include "common/lanes.h"
+#include "lanes.h"
 
 namespace cuda_tools {
 

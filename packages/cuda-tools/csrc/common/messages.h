@@ -1,8 +1,8 @@
 // Compressed messages: their layouts, and the element arithmetic of their codes.
 #pragma once
 
-#include "common/floats.h"
-#include "common/random.h"
+#include "floats.h"
+#include "random.h"
 
 namespace cuda_tools {
 

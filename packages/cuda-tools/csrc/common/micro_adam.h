@@ -1,8 +1,8 @@
 // MicroAdam's arguments and element arithmetic (Modoranu et al., 2024).
 #pragma once
 
-#include "common/coded_vector.h"
-#include "common/random.h"
+#include "coded_vector.h"
+#include "random.h"
 
 namespace cuda_tools {
 

@@ -1,7 +1,7 @@
 // A block-diagonal symmetric matrix in float64, and the Kalman update that works on one.
 #pragma once
 
-#include "common/lanes.h"
+#include "lanes.h"
 
 namespace cuda_tools {
 

@@ -1,7 +1,7 @@
 // The Gram matrix of a convolution's patches.
 #pragma once
 
-#include "common/floats.h"
+#include "floats.h"
 
 namespace cuda_tools {
 

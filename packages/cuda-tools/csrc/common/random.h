@@ -1,7 +1,7 @@
 // Counter-based random bits: a pure function of seed, stream, step and position.
 #pragma once
 
-#include "common/lanes.h"
+#include "lanes.h"
 
 namespace cuda_tools {
 

@@ -1,7 +1,7 @@
 // The arguments and element arithmetic that all update rules share.
 #pragma once
 
-#include "common/rules.h"
+#include "rules.h"
 
 namespace cuda_tools {
 

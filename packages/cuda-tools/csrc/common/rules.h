@@ -5,7 +5,7 @@
 // kNonNegative marks a state that cannot be negative.
 #pragma once
 
-#include "common/codec8.h"
+#include "codec8.h"
 
 namespace cuda_tools {
 

@@ -4,7 +4,7 @@
 // those bounds the threshold from below and leaves little more than k candidates to choose from.
 #pragma once
 
-#include "common/floats.h"
+#include "floats.h"
 
 namespace cuda_tools {
 

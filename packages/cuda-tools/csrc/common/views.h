@@ -1,7 +1,7 @@
 // How kernels see tensors. The bindings check every pointer and size in these.
 #pragma once
 
-#include "common/floats.h"
+#include "floats.h"
 
 namespace cuda_tools {
 

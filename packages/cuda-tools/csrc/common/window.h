@@ -1,7 +1,7 @@
 // A window of recent gradients: its products with vectors, in float64, and its Cholesky factor.
 #pragma once
 
-#include "common/rule_step.h"
+#include "rule_step.h"
 
 namespace cuda_tools {
 
