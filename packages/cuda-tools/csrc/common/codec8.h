@@ -66,15 +66,17 @@ struct Scale8 {
 // The code is the result's low byte. `factor` is from `Scale8`.
 template <bool kSigned, class F>
 CT_INLINE Bits<F> code_of(F input, float factor, F uniform) {
-  const F scaled = absolute(input) * factor;
-  const F root = floored_sqrt(scaled);
   if constexpr (kSigned) {
-    // One comparison for both ends, which need not wait for the root.
-    const uint32_t span = bits_of(kDitheredBelow * kDitheredBelow) - bits_of(0.25f);
-    const F offset = bits_of(scaled) - bits_of(0.25f) < span ? uniform : splat<F>(0.5f);
-    const Bits<F> code = Lanes<F>::floor_small(root + offset);
-    return input < 0.0f ? -code : code;
+    const F scaled = absolute(input) * factor;
+    // One signed comparison for both ends, which need not wait for the root.
+    const uint32_t shift = 0x80000000u - bits_of(0.25f);
+    const int32_t end = bit_cast<int32_t>(bits_of(kDitheredBelow * kDitheredBelow) + shift);
+    const auto shifted = bit_cast<typename Lanes<F>::Signed>(bits_of(scaled) + shift);
+    const F offset = shifted < end ? uniform : splat<F>(0.5f);
+    return Lanes<F>::signed_like(input, Lanes<F>::floor_small(floored_sqrt(scaled) + offset));
   } else {
+    const F scaled = input * factor;  // zero, or above kNegligible
+    const F root = Lanes<F>::sqrt_of_normal(scaled);
     const F rounded = lesser(greater(root + uniform, splat<F>(1.0f)), splat<F>(255.0f));
     return Lanes<F>::floor_small(scaled > 0.0f ? rounded : F{});
   }

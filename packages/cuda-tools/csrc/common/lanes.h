@@ -98,6 +98,11 @@ struct Lanes<float> {
 #endif
   }
 
+  // The integer with the sign of x. It must be zero if x is.
+  static CT_INLINE uint32_t signed_like(float x, uint32_t integer) {
+    return x < 0.0f ? -integer : integer;
+  }
+
   static CT_INLINE float from_nibble(uint32_t code) {
     return bit_cast<float>((code & 15u) | kFloorBias) - 0x1p23f;
   }

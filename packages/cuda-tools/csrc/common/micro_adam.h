@@ -107,7 +107,7 @@ struct CodedError {
   }
 };
 
-// The new weight, already rounded to W. Nearest rounding follows every operation, as in the
+// The new weight, ready to be stored as W. Nearest rounding follows every operation, as in the
 // authors' implementation; stochastic rounding happens once. `error` may be null if alpha is 0.
 template <class W, bool kStochastic, class F>
 CT_INLINE F next_weight(F weight, F update, const CodedError<F>* error, Bits<F> position,
@@ -122,7 +122,7 @@ CT_INLINE F next_weight(F weight, F update, const CodedError<F>* error, Bits<F> 
   if constexpr (kStochastic) {
     return round_bfloat16_stochastically(weight, random_bits16(rule.key, position));
   } else {
-    return round_to<W>(weight);
+    return is_float16<W> ? weight : round_to<W>(weight);
   }
 }
 

@@ -17,18 +17,35 @@ CT_INLINE uint32_t random_key(uint64_t seed, uint64_t stream, uint64_t step) {
   return static_cast<uint32_t>(mix64(mix64(mix64(seed) ^ stream) ^ step) >> 32);
 }
 
-// Sixteen bits for one position. The map from the key is a bijection, so each position's bits are
-// uniform and independent between steps; the short hash has only to tell neighbours apart.
+// Bits for one position. The map from the key is a bijection, so each position's bits are uniform
+// and independent between steps; the short hash has only to tell neighbours apart.
+template <class U>
+class RandomBits {
+ public:
+  CT_INLINE RandomBits(uint32_t key, U position) : x_(position * kSpread + key) {}
+
+  CT_INLINE void skip(uint32_t positions) { x_ += positions * kSpread; }
+  CT_INLINE U sixteen() const { return (x_ ^ x_ >> 15) * 0x2C1B3C6Du >> 16; }
+
+  // The same bits as a fraction in [0, 1).
+  template <class F>
+  CT_INLINE F fraction() const {
+    return bit_cast<F>(sixteen() | 0x43000000u) - 0x1p7f;
+  }
+
+ private:
+  static constexpr uint32_t kSpread = 0x9E3779B1u;
+  U x_;
+};
+
 template <class U>
 CT_INLINE U random_bits16(uint32_t key, U position) {
-  const U x = position * 0x9E3779B1u + key;
-  return (x ^ x >> 15) * 0x2C1B3C6Du >> 16;
+  return RandomBits<U>(key, position).sixteen();
 }
 
-// The same bits as a fraction in [0, 1).
 template <class F>
 CT_INLINE F random_fraction(uint32_t key, Bits<F> position) {
-  return bit_cast<F>(random_bits16(key, position) | 0x43000000u) - 0x1p7f;
+  return RandomBits<Bits<F>>(key, position).template fraction<F>();
 }
 
 }  // namespace cuda_tools

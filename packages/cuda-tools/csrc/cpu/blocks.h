@@ -4,7 +4,7 @@
 #include <omp.h>
 
 #include "common/backend.h"
-#include "cpu/vectors.h"
+#include "cpu/strided.h"
 
 namespace cuda_tools::CT_BACKEND {
 
@@ -53,30 +53,6 @@ void for_tensor_blocks(const Context& context, const Tensor* tensors, int64_t co
   });
 }
 
-// Calls visit(i, address) for each element of a block of a tensor that is not contiguous. As
-// everywhere on the CPU, dense elements may be misaligned and are accessed through memcpy.
-template <class T, class Visit>
-CT_INLINE void walk_strided(const DenseView& view, const Block& block, Visit visit) {
-  int64_t index[kMaxDims] = {}, rest = block.begin;
-  for (int dim = 0; dim < view.dims; ++dim) {
-    index[dim] = rest % view.sizes[dim];
-    rest /= view.sizes[dim];
-  }
-  T* const data = static_cast<T*>(view.data);
-  const int64_t stride = view.strides[0];
-  int64_t line = view.offset(block.begin - index[0]);
-  for (int i = 0, run = 0; i < block.length; i += run, index[0] = 0) {
-    run = static_cast<int>(lesser<int64_t>(view.sizes[0] - index[0], block.length - i));
-    for (int j = 0; j < run; ++j) visit(i + j, data + line + (index[0] + j) * stride);
-    for (int dim = 1; dim < view.dims; ++dim) {
-      line += view.strides[dim];
-      if (++index[dim] < view.sizes[dim]) break;
-      line -= view.sizes[dim] * view.strides[dim];
-      index[dim] = 0;
-    }
-  }
-}
-
 // Where a block's elements lie in order: in place if the tensor is contiguous, else in `staging`.
 template <class T>
 CT_INLINE T* block_target(const DenseView& view, const Block& block, void* staging) {
@@ -87,19 +63,14 @@ CT_INLINE T* block_target(const DenseView& view, const Block& block, void* stagi
 template <class T>
 CT_INLINE T* open_block(const DenseView& view, const Block& block, void* staging) {
   T* const elements = block_target<T>(view, block, staging);
-  if (view.contiguous()) return elements;
-  walk_strided<T>(view, block, [elements](int i, const void* source) {
-    memcpy(elements + i, source, sizeof(T));
-  });
+  if (!view.contiguous()) copy_strided<false, sizeof(T)>(view, block, elements);
   return elements;
 }
 
 // Writes staged elements to their tensor.
 template <class T>
-CT_INLINE void close_block(const DenseView& view, const Block& block, const T* elements) {
-  if (view.contiguous()) return;
-  walk_strided<T>(view, block,
-                  [elements](int i, void* target) { memcpy(target, elements + i, sizeof(T)); });
+CT_INLINE void close_block(const DenseView& view, const Block& block, T* elements) {
+  if (!view.contiguous()) copy_strided<true, sizeof(T)>(view, block, elements);
 }
 
 template <class Transform>
@@ -128,16 +99,14 @@ CT_INLINE void write_block(const DenseView& view, const Block& block, void* stag
         kRead ? open_block<T>(view, block, staging) : block_target<T>(view, block, staging);
     const auto write = [&](auto round) {
       for_vectors(0, block.length, [&](int i, auto count) {
-        store(target + i, round(value(i, count, target), i), count);
+        store(target + i, round(value(i, count, target)), count);
       });
     };
     if (is_bfloat16<T> && key) {
-      const Words start = lane_numbers() + static_cast<uint32_t>(block.begin);
-      write([start, key = *key](Floats x, int i) {
-        return round_bfloat16_stochastically(x, random_bits16(key, start + i));
-      });
+      RandomVectors random(*key, block.begin);
+      write([&](Floats x) { return round_bfloat16_stochastically(x, random.next().sixteen()); });
     } else {
-      write([](Floats x, int) { return round_to<T>(keep_nan(x)); });
+      write([](Floats x) { return is_bfloat16<T> ? round_bfloat16(keep_nan(x)) : x; });
     }
     close_block(view, block, target);
   });

@@ -34,14 +34,16 @@ struct EvenSegments : Segments {
 
   template <class Body>
   CT_INLINE void for_each_vector(int segment, Body&& body) const {
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (int i = 0; i < kSize; i += kLanes) body(segment * kSize + i, Whole{});
   }
 
   // Stores code_at(i, count) for each vector.
   template <class CodeAt>
   CT_INLINE void write_codes(int segment, uint8_t* codes, CodeAt&& code_at) const {
-    for (int i = segment * kSize; i < (segment + 1) * kSize; i += 4 * kLanes) {
+#pragma GCC unroll 2
+    for (int part = 0; part < kSize; part += 4 * kLanes) {
+      const int i = segment * kSize + part;
       const Words four[4] = {code_at(i, Whole{}), code_at(i + kLanes, Whole{}),
                              code_at(i + 2 * kLanes, Whole{}), code_at(i + 3 * kLanes, Whole{})};
       pack_nibbles(four, codes + (i >> 1));

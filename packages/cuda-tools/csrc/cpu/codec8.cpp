@@ -29,10 +29,10 @@ void encode8(const Context& context, const Codec8Arguments& args) {
         });
         const CodedBlock8<kSigned> coded(args.coded, block.begin);
         const float factor = coded.start_encoding(most);
+        RandomVectors random(args.key, block.begin);
         for_vectors(0, block.length, [&](int i, auto count) {
-          coded.write(
-              i, count,
-              code_of<kSigned>(load(tile + i), factor, fractions_at(args.key, block.begin + i)));
+          coded.write(i, count,
+                      code_of<kSigned>(load(tile + i), factor, random.next().fraction<Floats>()));
         });
       });
 }

@@ -5,10 +5,6 @@
 
 namespace cuda_tools::CT_BACKEND {
 
-CT_INLINE Floats fractions_at(uint32_t key, int64_t position) {
-  return random_fraction<Floats>(key, lane_numbers() + static_cast<uint32_t>(position));
-}
-
 template <bool kSigned>
 class CodedBlock8 {
  public:
@@ -41,6 +37,8 @@ class CodedBlock8 {
     store_low_bytes(padded, codes);
     memcpy(codes_ + i, padded, count);
   }
+
+  CT_INLINE void write(int i, const Words (&codes)[4]) const { store_low_bytes(codes_ + i, codes); }
 
  private:
   Code8<kSigned>* codes_;

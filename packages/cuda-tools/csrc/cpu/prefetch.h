@@ -32,8 +32,9 @@ class Stream {
  public:
   CT_INLINE Stream(const DenseView& view, const Block& block, int ticks) {
     address_ = reinterpret_cast<uintptr_t>(view.data);
-    if (block.length <= 0 || !view.contiguous()) return;
-    address_ += block.begin * bytes_of(view.dtype);
+    const int64_t lead = view.contiguous() ? 0 : slab_length(view);
+    if (block.length <= 0 || lead > kLongestSlab) return;
+    address_ += (block.begin + lead) * bytes_of(view.dtype);
     step_ = lesser(divide_up(block.length * bytes_of(view.dtype), ticks), 64);
   }
 
@@ -43,6 +44,16 @@ class Stream {
   }
 
  private:
+  static constexpr int64_t kLongestSlab = 1 << 15;
+
+  // Channels-last weights are slabs that lie end to end, each in an order of its own. So memory
+  // that is read a slab ahead is in the cache in time.
+  static CT_INLINE int64_t slab_length(const DenseView& view) {
+    int64_t length = 1;
+    for (int dim = 0; dim < view.dims - 1; ++dim) length *= view.sizes[dim];
+    return view.strides[view.dims - 1] == length ? length : INT64_MAX;
+  }
+
   uintptr_t address_, step_ = 0;
 };
 

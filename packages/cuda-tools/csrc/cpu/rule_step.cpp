@@ -12,7 +12,7 @@ constexpr int kBlockLength = 8 * kCode8Block;
 
 struct Tiles {
   alignas(64) float gradient[kBlockLength], weight[kBlockLength], staging[kBlockLength];
-  alignas(64) float states[kMaxStates][kBlockLength];
+  alignas(64) float states[kMaxStates][kBlockLength + 272];
 };
 
 // A block's gradient and weights as float32, and where the new weights go.
@@ -55,7 +55,7 @@ class BlockStep {
   }
 
  private:
-  static constexpr int kTicks = (kCoded ? 2 : 1) * kBlockLength / kLanes;
+  static constexpr int kPerTick = 16, kTicks = (kCoded ? 2 : 1) * kBlockLength / kPerTick;
   static constexpr int kPieces = kBlockLength / kCode8Block;
 
   CT_INLINE Block next() const { return {0, block_.begin + kBlockLength, kBlockLength}; }
@@ -83,8 +83,9 @@ class BlockStep {
       const auto decoder = codes.decoder();
       float* const tile = values(which) + first;
       prefetch_range(static_cast<char*>(views_[which].data) + next().begin + first, kCode8Block);
-      for_vectors(0, length,
-                  [&](int i, auto count) { store(tile + i, codes.read(decoder, i, count)); });
+      for_interleaved(
+          length, [&](int i, auto count) { return codes.read(decoder, i, count); },
+          [&](int i, auto, Floats x) { store(tile + i, x); });
     });
   }
 
@@ -103,12 +104,13 @@ class BlockStep {
     };
     for_interleaved(length, compute, [&](int i, auto count, const Outcome& outcome) {
       store(operands.result + first + i, outcome.weight, count);
-      for_states<Rule>([&](auto which, auto) {
+      for_states<Rule>([&](auto which, auto is_signed) {
         const StateValue<Floats>& state = outcome.states[which];
         store(values(which) + first + i, kCoded ? state.encoded : state.value, count);
-        most[which] = greater(most[which], magnitude(first_lanes(state.value, count, Floats{})));
+        const Floats x = first_lanes(state.value, count, Floats{});
+        most[which] = greater(most[which], is_signed ? magnitude(x) : Ints(x));
       });
-      prefetch_.tick();
+      if (i % kPerTick == 0) prefetch_.tick();
     });
     for_states<Rule>([&](auto which, auto) { most_[first / kCode8Block][which] = most[which]; });
   }
@@ -121,24 +123,30 @@ class BlockStep {
   }
 
   CT_INLINE void encode(int first, int length) {
-    struct Codes {
-      Words of[kMaxStates];
-    };
-    const auto compute = [&](int i, auto) {
-      const Floats uniform = fractions_at(step_.key, block_.begin + first + i);
-      Codes codes;
+    RandomVectors random(step_.key, block_.begin + first);
+    Words codes[kMaxStates][4];
+    const auto compute = [&](int i, int slot) {
+      const Floats uniform = random.next().fraction<Floats>();
       for_states<Rule>([&](auto which, auto is_signed) {
-        codes.of[which] = code_of<is_signed>(load(values(which) + first + i),
-                                             factors_[first / kCode8Block][which], uniform);
+        codes[which][slot] = code_of<is_signed>(load(values(which) + first + i),
+                                                factors_[first / kCode8Block][which], uniform);
       });
-      return codes;
+      if (slot * kLanes % kPerTick == 0) prefetch_.tick();
     };
-    for_interleaved(length, compute, [&](int i, auto count, const Codes& codes) {
+    int i = 0;
+    for (; i + 4 * kLanes <= length; i += 4 * kLanes) {
+#pragma GCC unroll 4
+      for (int slot = 0; slot < 4; ++slot) compute(i + slot * kLanes, slot);
       for_states<Rule>([&](auto which, auto is_signed) {
-        coded<is_signed>(which, first).write(i, count, codes.of[which]);
+        coded<is_signed>(which, first).write(i, codes[which]);
       });
-      prefetch_.tick();
-    });
+    }
+    for (; i < length; i += kLanes) {
+      compute(i, 0);
+      for_states<Rule>([&](auto which, auto is_signed) {
+        coded<is_signed>(which, first).write(i, lesser(length - i, kLanes), codes[which][0]);
+      });
+    }
   }
 
   const Rule rule_;

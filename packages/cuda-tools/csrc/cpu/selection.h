@@ -88,7 +88,7 @@ class Selector {
  private:
   CT_INLINE int count_above(int count, int32_t key) const {
     const Ints limit = Ints{} + key;
-    if constexpr (kLanes == 4) {  // the baseline has no population count
+    if constexpr (kLanes < 16) {  // only AVX-512 gets a mask for free
       Ints above{};
       for (int j = 0; j < count; j += kLanes) above -= load_raw<Ints>(keys_ + j) > limit;
       return reduce(above, kAdd);
@@ -120,9 +120,10 @@ class Selector {
     const int words = padded_ / 64;
     for (int word = 0; word < words; ++word) {
       uint64_t mask = 0;
-#pragma GCC unroll 16
-      for (int i = 0; i < 64; i += kLanes) {
-        mask |= uint64_t{greater_mask(magnitude(load(tile + 64 * word + i)), below)} << i;
+#pragma GCC unroll 4
+      for (int i = 0; i < 64; i += 4 * kLanes) {
+        const auto at = [&](int j) { return magnitude(load(tile + 64 * word + i + j * kLanes)); };
+        mask |= greater_mask({at(0), at(1), at(2), at(3)}, below) << i;
       }
       if (bound == 0) mask |= positions_below(k_, 64 * word);
       memcpy(masks + 2 * word, &mask, sizeof mask);

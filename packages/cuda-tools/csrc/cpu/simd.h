@@ -31,19 +31,22 @@ typedef double Doubles __attribute__((vector_size(4 * kLanes)));
 typedef double DoublePair __attribute__((vector_size(16)));
 typedef float HalfFloats __attribute__((vector_size(2 * kLanes)));
 
-template <class Pick, size_t... lane>
-CT_INLINE Floats shuffle_lanes(Floats a, Floats b, Pick pick, std::index_sequence<lane...>) {
+template <class V>
+constexpr int kLanesOf = sizeof(V) / sizeof(V{}[0]);
+
+template <class V, class Pick, size_t... lane>
+CT_INLINE V shuffle_lanes(V a, V b, Pick pick, std::index_sequence<lane...>) {
 #ifdef __clang__
   return __builtin_shufflevector(a, b, pick(lane)...);
 #else
-  return __builtin_shuffle(a, b, Ints{pick(lane)...});
+  return __builtin_shuffle(a, b, decltype(a < b){pick(lane)...});
 #endif
 }
 
 // Lane i of the result is lane pick(i) of a and b laid end to end.
-template <class Pick>
-CT_INLINE Floats shuffle(Floats a, Floats b, Pick pick) {
-  return shuffle_lanes(a, b, pick, std::make_index_sequence<kLanes>{});
+template <class V, class Pick>
+CT_INLINE V shuffle(V a, V b, Pick pick) {
+  return shuffle_lanes(a, b, pick, std::make_index_sequence<kLanesOf<V>>{});
 }
 
 CT_INLINE Floats join(HalfFloats low, HalfFloats high) {
@@ -196,6 +199,20 @@ CT_INLINE uint32_t greater_mask(Ints a, Ints b) {
 #endif
 }
 
+// The same for four vectors, whose results can share one move out of the vector registers.
+CT_INLINE uint64_t greater_mask(const Ints (&a)[4], Ints b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m256i low = _mm256_packs_epi32(__m256i(a[0] > b), __m256i(a[1] > b));
+  const __m256i high = _mm256_packs_epi32(__m256i(a[2] > b), __m256i(a[3] > b));
+  return uint32_t(_mm256_movemask_epi8(_mm256_permutevar8x32_epi32(
+      _mm256_packs_epi16(low, high), _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7))));
+#else
+  uint64_t mask = 0;
+  for (int i = 0; i < 4; ++i) mask |= uint64_t{greater_mask(a[i], b)} << i * kLanes;
+  return mask;
+#endif
+}
+
 // kLanes bytes, extended as T is signed or not.
 template <class T>
 CT_INLINE Ints widen_bytes(const T* bytes) {
@@ -231,6 +248,27 @@ CT_INLINE void store_low_bytes(void* target, Words x) {
   const Bytes bytes = __builtin_convertvector(x, Bytes);
 #endif
   memcpy(target, &bytes, kLanes);
+}
+
+// The same for four vectors of values that T can hold, which share the narrowing steps.
+template <class T>
+CT_INLINE void store_low_bytes(T* target, const Words (&x)[4]) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m256i low = _mm256_packs_epi32(__m256i(x[0]), __m256i(x[1]));
+  const __m256i high = _mm256_packs_epi32(__m256i(x[2]), __m256i(x[3]));
+  const __m256i bytes = _mm256_permutevar8x32_epi32(
+      std::is_signed_v<T> ? _mm256_packs_epi16(low, high) : _mm256_packus_epi16(low, high),
+      _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+  memcpy(target, &bytes, sizeof bytes);
+#elif defined(__SSE2__) && !defined(__AVX2__)
+  const __m128i low = _mm_packs_epi32(__m128i(x[0]), __m128i(x[1]));
+  const __m128i high = _mm_packs_epi32(__m128i(x[2]), __m128i(x[3]));
+  const __m128i bytes =
+      std::is_signed_v<T> ? _mm_packs_epi16(low, high) : _mm_packus_epi16(low, high);
+  memcpy(target, &bytes, sizeof bytes);
+#else
+  for (int i = 0; i < 4; ++i) store_low_bytes(target + i * kLanes, x[i]);
+#endif
 }
 
 // To an aligned address, without first reading its line into the cache. Other threads see such
@@ -410,6 +448,13 @@ struct cuda_tools::Lanes<cuda_tools::CT_BACKEND::Floats> {
   static CT_INLINE Floats sqrt_of_normal(Floats x) { return sqrt(x); }
   static CT_INLINE Unsigned floor_small(Floats x) {
     return Unsigned(__builtin_convertvector(x, Signed));
+  }
+  static CT_INLINE Unsigned signed_like(Floats x, Unsigned integer) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    return Unsigned(_mm256_sign_epi32(__m256i(integer), __m256i(x)));
+#else
+    return x < 0.0f ? -integer : integer;
+#endif
   }
   static CT_INLINE Floats from_nibble(Unsigned code) {
     return __builtin_convertvector(Signed(code & 15u), Floats);

@@ -32,9 +32,14 @@ void gather_rows(const Context& context, const GatherArguments& args) {
       const T* const source = open_block<T>(args.source, block, staging);
       const uint16_t* const offsets = rows.offsets + rows.start(block);
       T* const values = static_cast<T*>(rows.values) + rows.start(block);
-      for (int entry = 0, end = rows.rows * rows.kept_in(block); entry < end; ++entry) {
+      const int entries = rows.rows * rows.kept_in(block);
+      Stream next(args.source, rows.tiling.block(block.index + 1), entries);
+      // With few entries, most lines of the next block would not be needed.
+      const bool dense = entries * 64 >= block.length * int{sizeof(T)};
+      for (int entry = 0; entry < entries; ++entry) {
         memcpy(values + entry,
                static_cast<const void*>(source + clamp_offset(offsets[entry], block)), sizeof(T));
+        if (dense) next.tick();
       }
     });
   });

@@ -1,6 +1,7 @@
 // Loads, stores, loops and reductions over whole and partial vectors.
 #pragma once
 
+#include "common/random.h"
 #include "cpu/simd.h"
 
 // Inlines all that a function calls, lambdas too, so that vectors stay in registers.
@@ -37,7 +38,7 @@ CT_INLINE Floats load(const T* source, Count count = {}) {
   }
 }
 
-// For values that are already rounded to T.
+// Rounds to float16, but for bfloat16 the values must be rounded already.
 template <class T, class Count = Whole>
 CT_INLINE void store(T* target, Floats x, Count count = {}) {
   if constexpr (is_bfloat16<T>) {
@@ -48,6 +49,22 @@ CT_INLINE void store(T* target, Floats x, Count count = {}) {
     store_raw(target, x, count);
   }
 }
+
+// The random bits of one vector after another.
+class RandomVectors {
+ public:
+  CT_INLINE RandomVectors(uint32_t key, int64_t position)
+      : bits_(key, lane_numbers() + static_cast<uint32_t>(position)) {}
+
+  CT_INLINE RandomBits<Words> next() {
+    const RandomBits<Words> current = bits_;
+    bits_.skip(kLanes);
+    return current;
+  }
+
+ private:
+  RandomBits<Words> bits_;
+};
 
 // x in the first `count` lanes, and `other` in the rest.
 template <class Count>
@@ -118,9 +135,10 @@ CT_INLINE Floats odd_lanes(Floats a, Floats b) {
 }
 
 // Half `kHalf` of a0 b0 a1 b1 ...
-template <int kHalf>
-CT_INLINE Floats interleave(Floats a, Floats b) {
-  return shuffle(a, b, [](int lane) { return kHalf * kLanes / 2 + lane / 2 + lane % 2 * kLanes; });
+template <int kHalf, class V>
+CT_INLINE V interleave(V a, V b) {
+  constexpr int kCount = kLanesOf<V>;
+  return shuffle(a, b, [](int lane) { return kHalf * kCount / 2 + lane / 2 + lane % 2 * kCount; });
 }
 
 // Lane j of the result reduces vectors[j]: three operations a vector, against eight one by one.
@@ -131,7 +149,15 @@ CT_INLINE Floats reduce_each(const Floats* vectors, Combine combine) {
   } else {
     const Floats a = reduce_each<kCount / 2>(vectors, combine);
     const Floats b = reduce_each<kCount / 2>(vectors + kCount / 2, combine);
-    return combine(even_lanes(a, b), odd_lanes(a, b));
+    // Within groups of four lanes first, as AVX2 has only those shuffles and whole groups.
+    const auto half = [&](auto odd) {
+      return shuffle(a, b, [](int lane) {
+        constexpr int kOdd = decltype(odd)::value;
+        return kCount <= 4 ? lane / 4 * 4 + lane % 2 * 2 + kOdd + lane % 4 / 2 * kLanes
+                           : (lane / 4 * 2 + kOdd) * 4 + lane % 4;
+      });
+    };
+    return combine(half(std::false_type{}), half(std::true_type{}));
   }
 }
 
