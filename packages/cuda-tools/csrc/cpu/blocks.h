@@ -53,6 +53,12 @@ void for_tensor_blocks(const Context& context, const Tensor* tensors, int64_t co
   });
 }
 
+// The block in place if it is contiguous float32, and else null.
+CT_INLINE float* in_place(const DenseView& view, const Block& block) {
+  const bool direct = view.dtype == DType::float32 && view.contiguous();
+  return direct ? static_cast<float*>(view.data) + block.begin : nullptr;
+}
+
 // Where a block's elements lie in order: in place if the tensor is contiguous, else in `staging`.
 template <class T>
 CT_INLINE T* block_target(const DenseView& view, const Block& block, void* staging) {

@@ -185,12 +185,6 @@ CT_FLATTEN int64_t prepare_gradient(Operands& operands, int length, const Weight
   return reduce(non_finite, kAdd);
 }
 
-// The block in place if it is contiguous float32, and else null.
-float* in_place(const DenseView& view, const Block& block) {
-  const bool direct = view.dtype == DType::float32 && view.contiguous();
-  return direct ? static_cast<float*>(view.data) + block.begin : nullptr;
-}
-
 const float* as_float32(const DenseView& view, const Block& block, float* tile, Tiles& tiles) {
   if (const float* direct = in_place(view, block)) return direct;
   read_tile(view, block, tile, tiles.staging);

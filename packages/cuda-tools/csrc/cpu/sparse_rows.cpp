@@ -23,24 +23,37 @@ void block_topk(const Context& context, const TopKArguments& args) {
       });
 }
 
+// Calls visit(entry, position) for some of a block's entries, and prefetches the next block's.
+template <class Visit>
+static CT_INLINE void for_entries(const SparseRows& rows, const Block& block, const DenseView& view,
+                                  int first, int end, Visit visit) {
+  const uint16_t* const offsets = rows.offsets + rows.start(block);
+  // A short vector is in a cache already, and the last block may have fewer entries.
+  const bool ahead =
+      view.contiguous() && rows.tiling.length > 1 << 20 && block.index + 2 < rows.tiling.count;
+  const int64_t next = int64_t{rows.rows} * rows.kept;
+  const size_t size = bytes_of(view.dtype);
+  const uintptr_t base =
+      reinterpret_cast<uintptr_t>(view.data) + (block.begin + block.length) * size;
+#pragma GCC unroll 4
+  for (int entry = first; entry < end; ++entry) {
+    if (ahead) prefetch_line(base + offsets[next + entry] * size);
+    visit(entry, clamp_offset(offsets[entry], block));
+  }
+}
+
 void gather_rows(const Context& context, const GatherArguments& args) {
   const SparseRows& rows = args.rows;
   const int64_t bytes = tile_bytes(rows.tiling.longest());
-  for_blocks(context, rows.tiling, bytes, [&](const Block& block, char* staging) CT_FLATTEN {
+  for_blocks(context, rows.tiling, bytes, [&](const Block block, char* staging) CT_FLATTEN {
     with_dtype(rows.dtype, [&](auto tag) {
       using T = decltype(tag);
       const T* const source = open_block<T>(args.source, block, staging);
-      const uint16_t* const offsets = rows.offsets + rows.start(block);
       T* const values = static_cast<T*>(rows.values) + rows.start(block);
-      const int entries = rows.rows * rows.kept_in(block);
-      Stream next(args.source, rows.tiling.block(block.index + 1), entries);
-      // With few entries, most lines of the next block would not be needed.
-      const bool dense = entries * 64 >= block.length * int{sizeof(T)};
-      for (int entry = 0; entry < entries; ++entry) {
-        memcpy(values + entry,
-               static_cast<const void*>(source + clamp_offset(offsets[entry], block)), sizeof(T));
-        if (dense) next.tick();
-      }
+      for_entries(rows, block, args.source, 0, rows.rows * rows.kept_in(block),
+                  [=](int entry, int position) {
+                    memcpy(values + entry, static_cast<const void*>(source + position), sizeof(T));
+                  });
     });
   });
 }
@@ -48,21 +61,21 @@ void gather_rows(const Context& context, const GatherArguments& args) {
 void scatter_rows(const Context& context, const ScatterArguments& args) {
   const SparseRows& rows = args.rows;
   const int64_t bytes = tile_bytes(rows.tiling.longest());
-  for_blocks(context, rows.tiling, 2 * bytes, [&](const Block& block, char* scratch) CT_FLATTEN {
-    float* const tile = reinterpret_cast<float*>(scratch);
-    read_tile(args.target, block, tile, scratch + bytes);
+  for_blocks(context, rows.tiling, 2 * bytes, [&](const Block block, char* scratch) CT_FLATTEN {
+    float* const direct = in_place(args.target, block);
+    float* const sums = direct ? direct : reinterpret_cast<float*>(scratch);
+    if (!direct) read_tile(args.target, block, sums, scratch + bytes);
     with_dtype(rows.dtype, [&](auto tag) {
-      const uint16_t* offsets = rows.offsets + rows.start(block);
-      const auto* values = static_cast<const decltype(tag)*>(rows.values) + rows.start(block);
-      const int k = rows.kept_in(block);
-      for (int row = 0; row < rows.rows; ++row, offsets += k, values += k) {
+      const auto* const values = static_cast<const decltype(tag)*>(rows.values) + rows.start(block);
+      for (int row = 0, k = rows.kept_in(block); row < rows.rows; ++row) {
         const float coefficient = args.coefficients[row];
-        for (int j = 0; j < k; ++j) {
-          tile[clamp_offset(offsets[j], block)] += coefficient * widen(values[j]);
-        }
+        for_entries(rows, block, args.target, row * k, (row + 1) * k, [=](int entry, int position) {
+          store_raw(sums + position,
+                    load_raw<float>(sums + position) + coefficient * widen(values[entry]));
+        });
       }
     });
-    write_tile(args.target, block, tile, scratch + bytes);
+    if (!direct) write_tile(args.target, block, sums, scratch + bytes);
   });
 }
 

@@ -8,17 +8,18 @@ namespace {
 
 template <class T>
 [[gnu::noinline]] CT_FLATTEN void add_dense_rows(const CombineArguments& args, const Block& block,
-                                                 double* sums) {
+                                                 double* sums, Stream weights) {
   const int64_t k = block.length;
-  for_row_groups<4>(args.filled, [&](int row, auto count) {
+  for_row_groups<kDenseGroup>(args.filled, [&](int row, auto count) {
     const T* const values = static_cast<T*>(args.rows.values) + args.rows.start(block, row);
     double coefficients[count];
     memcpy(coefficients, args.coefficients + row, sizeof coefficients);
     for_doubles(0, k, [&](int i, auto tag) {
       using D = decltype(tag);
-      if (i % 8 == 0) prefetch_next_rows<count>(values, k, i);
+      if (kPrefetchesRows && i % 8 == 0) prefetch_next_rows<count>(values, k, i);
+      if (!kPrefetchesRows && row == 0 && i % 16 == 0) weights.tick();
       D sum = load_as<D>(sums + i);
-#pragma GCC unroll 4
+#pragma GCC unroll 8
       for (int r = 0; r < count.value; ++r) sum += load_as<D>(values + r * k + i) * coefficients[r];
       store_raw(sums + i, sum);
     });
@@ -85,10 +86,11 @@ void combine_block(const CombineArguments& args, const Block& block, char* scrat
   sums.fill(args.vector ? args.vector + block.begin : nullptr);
   with_row_type(args.rows, [&](auto tag) {
     using T = decltype(tag);
-    if (!args.rows.offsets) return add_dense_rows<T>(args, block, sums.data());
     const WeightPiece none{}, &piece = args.vector ? none : args.weights.at(block.begin);
-    add_sparse_rows<T>(args, block, sums,
-                       Stream(piece.view, args.weights.overlap(piece, block), args.filled));
+    const int ticks = args.rows.offsets ? args.filled : divide_up(block.length, 16);
+    const Stream weights(piece.view, args.weights.overlap(piece, block), ticks);
+    args.rows.offsets ? add_sparse_rows<T>(args, block, sums, weights)
+                      : add_dense_rows<T>(args, block, sums.data(), weights);
   });
   if (args.vector) {
     memcpy(args.vector + block.begin, sums.data(), block.length * sizeof(double));

@@ -97,13 +97,21 @@ class BlockDots {
     return reduce(non_finite, kAdd);
   }
 
+  CT_INLINE Block next_block() const {
+    const Tiling& tiling = args_.rows.tiling;
+    return tiling.block(lesser(block_.index + 1, tiling.count - 1));
+  }
+
+  CT_INLINE Stream next_gradient(int ticks) const {
+    const Piece none{}, &piece = args_.vector ? none : args_.gradients.at(next_block().begin);
+    return Stream(piece.view, args_.gradients.overlap(piece, next_block()), ticks);
+  }
+
   [[gnu::noinline]] CT_FLATTEN const int32_t* select() const {
     const SparseRows& rows = args_.rows;
-    const Block next = rows.tiling.block(lesser(block_.index + 1, rows.tiling.count - 1));
-    const Piece& piece = args_.gradients.at(next.begin);
     const int ticks = 3 * divide_up(block_.length, 64);
-    Prefetcher prefetch{Stream(piece.view, args_.gradients.overlap(piece, next), ticks),
-                        Stream({args_.error, rows.dtype, 0, {}, {}}, next, ticks)};
+    Prefetcher prefetch{next_gradient(ticks),
+                        Stream({args_.error, rows.dtype, 0, {}, {}}, next_block(), ticks)};
     Selector selector(tile_, block_.length, k_, unused_bits(rows.dtype), spare_);
     selector.survey(prefetch);
     const int32_t* const chosen = selector.select(prefetch);
@@ -173,14 +181,20 @@ class BlockDots {
   [[gnu::noinline]] CT_FLATTEN void dense_dots() const {
     const double* const x = wide_.data();
     const int64_t k = k_;
-    for_row_groups<4>(args_.filled, [&](int row, auto count) {
+    Stream gradient = next_gradient(divide_up(k_, 8));
+    for_row_groups<kDenseGroup>(args_.filled, [&](int row, auto count) {
       const T* const values = values_ + row * k;
       add_sums<count>(
           0, k, dots_ + row,
           [&](int r, int i, auto tag) {
             return load_as<decltype(tag)>(values + r * k + i) * load_as<decltype(tag)>(x + i);
           },
-          [&](int i) { prefetch_next_rows<count>(values, k, i); });
+          [&](int i) {
+            if (kPrefetchesRows)
+              prefetch_next_rows<count>(values, k, i);
+            else if (row == 0)
+              gradient.tick();
+          });
     });
   }
 
