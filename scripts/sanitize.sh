@@ -9,4 +9,4 @@ CUDA_TOOLS_CUDA=OFF "${install[@]}" -C build-dir=build/sanitize -C cmake.define.
 
 # Python is not instrumented, so the runtime must be loaded first, with the C++ one that it wraps.
 LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" \
-  ASAN_OPTIONS=detect_leaks=0 pytest -q --capture=sys packages/*/tests "$@"
+  ASAN_OPTIONS=detect_leaks=0 pytest -q --capture=sys "${@:-packages}" tests/test_damaged_checkpoints.py

@@ -12,8 +12,7 @@ FILES = sorted((Path(__file__).parent / "checkpoints").glob("format-*.pt"))
 
 @pytest.mark.parametrize("name", releases.RUNS)
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
-def test_a_released_checkpoint_goes_on(path, name, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+def test_a_released_checkpoint_goes_on(path, name):
     saved = torch.load(path, weights_only=True)[name]
     with releases.one_rank():
         run = releases.Run(releases.RUNS[name])

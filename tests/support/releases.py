@@ -6,6 +6,7 @@ do the runs here, which must go on fitting it.
 
 import contextlib
 import copy
+import os
 import sys
 from functools import partial
 
@@ -118,6 +119,7 @@ SAVED_AFTER, CONTINUED = range(3), range(3, 6)
 
 @contextlib.contextmanager
 def one_rank():
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         yield

@@ -70,7 +70,7 @@ def test_bad_arguments():
     images, out = torch.ones(1, 2, 3, 3), torch.zeros(1, 36)
     for arguments, message in [
         ((images[0], ct.Patches(), out), "are not"),
-        ((images, ct.Patches(), out), "out must have 3 elements"),
+        ((images, ct.Patches(), out), "out must have 3 columns"),
         ((images, ct.Patches((4, 1)), out), "exceeds the padded images"),
         ((images, ct.Patches((2, 2), (0, 1)), out), "cannot be 0"),
     ]:

@@ -34,7 +34,7 @@ class Settings(NamedTuple):
     weight_decay: float
     nesterov: bool
     min_size: int
-    clip: float | None
+    clip: float | None = None
 
 
 class _CompressedSGD(cuda_tools.KernelOptimizer[Settings]):
@@ -84,7 +84,6 @@ class _CompressedSGD(cuda_tools.KernelOptimizer[Settings]):
 
     def read_settings(self, group: Mapping[str, Any]) -> Settings:
         rounding = checks.flag("stochastic_rounding", group["stochastic_rounding"])
-        clip = group.get("clip_grad_val")
         return Settings(
             RuleSettings(
                 weights.DESCENT,
@@ -97,7 +96,6 @@ class _CompressedSGD(cuda_tools.KernelOptimizer[Settings]):
             checks.real("weight_decay", group["weight_decay"]),
             checks.flag("nesterov", group["nesterov"]),
             checks.integer("min_size", group["min_size"], 0, 1 << 62),
-            None if clip is None else checks.positive("clip_grad_val", clip),
         )
 
     def check_parameter(self, parameter: torch.Tensor) -> None:
@@ -269,8 +267,12 @@ class SignSGD(_CompressedSGD):
         majority_vote: bool = False,
         **options: Any,
     ) -> None:
-        own = {"majority_vote": checks.flag("majority_vote", majority_vote)}
+        own = {"majority_vote": majority_vote}
         super().__init__(params, lr, BareSign(), error_feedback=False, own_defaults=own, **options)
+
+    def read_settings(self, group: Mapping[str, Any]) -> Settings:
+        checks.flag("majority_vote", group["majority_vote"])
+        return super().read_settings(group)
 
     def _after_averaging(self, parts: Sequence[Part]) -> None:
         for part in parts:
@@ -306,8 +308,8 @@ class DGC(_CompressedSGD):
     ) -> None:
         own = {
             "clip_grad_val": clip_grad_val,
-            "mask_momentum": checks.flag("mask_momentum", mask_momentum),
-            "warmup_steps": checks.integer("warmup_steps", warmup_steps, 0, 1 << 62),
+            "mask_momentum": mask_momentum,
+            "warmup_steps": warmup_steps,
         }
         if (mask_momentum or warmup_steps) and not isinstance(compressor, Sparsifier):
             raise ValueError(
@@ -319,6 +321,13 @@ class DGC(_CompressedSGD):
         super().__init__(
             params, lr, compressor, error_feedback=feedback, own_defaults=own, **options
         )
+
+    def read_settings(self, group: Mapping[str, Any]) -> Settings:
+        checks.flag("mask_momentum", group["mask_momentum"])
+        checks.integer("warmup_steps", group["warmup_steps"], 0, 1 << 62)
+        given = group["clip_grad_val"]
+        clip = None if given is None else checks.positive("clip_grad_val", given)
+        return super().read_settings(group)._replace(clip=clip)
 
     def _coder(self, step: int) -> Compressor:
         coder, steps = super()._coder(step), self.param_groups[0]["warmup_steps"]

@@ -12,7 +12,7 @@ Tiling codec_tiling(int64_t length, int64_t block_size) {
 
 // `coded` is a Coded4.
 CodecArguments arguments(const Call& call, const Tensor& dense, Access access, nb::handle coded) {
-  const auto block_size = nb::cast<int64_t>(coded.attr("block_size"));
+  const auto block_size = field<int64_t>(coded, "block_size");
   const Tiling tiling = codec_tiling(dense.length(), block_size);
   return {dense.view(access),
           coded_view(call.tensor(coded.attr("codes"), "codes"), call.tensor(coded.attr("lo"), "lo"),

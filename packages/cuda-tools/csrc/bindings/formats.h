@@ -14,8 +14,8 @@ struct RowFormat {
 
   // `rows` is a BlockSparseRows or a DenseRows.
   static RowFormat of(nb::handle rows) {
-    return {nb::cast<int64_t>(rows.attr("count")), nb::cast<double>(rows.attr("density")),
-            nb::cast<int64_t>(rows.attr("block_size"))};
+    return {field<int64_t>(rows, "count"), field<double>(rows, "density"),
+            field<int64_t>(rows, "block_size")};
   }
 
   SparseRows view(int64_t length, const Tensor& offsets, const Tensor& values) const {

@@ -16,8 +16,8 @@ struct Item {
       : target(call.tensor(nb::object(item[0]), "the weight")),
         gradient(call.tensor(nb::object(item[1]), "the gradient")),
         state(item[2]),
-        stream(nb::cast<uint64_t>(item[3])),
-        step(nb::cast<int64_t>(state[step_key])) {
+        stream(read<uint64_t>(item[3], "a stream")),
+        step(read<int64_t>(state[step_key], "step")) {
     if (!gradient.same_shape(target)) {
       require(false, "a gradient of shape ", gradient.shape(), " does not fit its weight of shape ",
               target.shape());

@@ -8,7 +8,7 @@ constexpr int64_t kLongestTensor = INT32_MAX - 2 * kMessageTile;
 // `slot` is a Slot. Returns its offset in words, after checking that it lies in the buffer.
 int64_t read_slot(const Call& call, nb::handle slot, int64_t length, int64_t buffer_bytes,
                   int64_t noise_rows, int64_t& tiles, Coding& coding) {
-  const auto codec = nb::cast<int64_t>(slot[0]), size = nb::cast<int64_t>(slot[1]);
+  const auto codec = read<int64_t>(slot[0], "codec"), size = read<int64_t>(slot[1], "size");
   require(codec >= 0 && codec <= int64_t(Codec::random_k), "there is no codec ", codec);
   require(length >= 1 && length <= kLongestTensor, "a message must have from 1 to ", kLongestTensor,
           " elements, not ", length);
@@ -17,16 +17,16 @@ int64_t read_slot(const Call& call, nb::handle slot, int64_t length, int64_t buf
   require(size >= least && size <= most, "this code's size must be from ", least, " to ", most,
           ", not ", size);
   coding.size = static_cast<int32_t>(size);
-  coding.factor = nb::cast<float>(slot[2]);
+  coding.factor = read<float>(slot[2], "factor");
   coding.length = length;
   coding.end = tiles += coding.tiles();
-  coding.key = nb::cast<uint64_t>(slot[4]);
+  coding.key = read<uint64_t>(slot[4], "key");
   if (const nb::object given = slot[5]; !given.is_none()) {
     const Tensor noise = call.tensor(given, "noise");
     if (coding.sparse()) coding.noise = noise.array<int32_t>(noise_rows * size);
     if (!coding.sparse()) coding.noise = noise.array<float>(length);
   }
-  const auto offset = nb::cast<int64_t>(slot[3]);
+  const auto offset = read<int64_t>(slot[3], "offset");
   require(offset >= 0 && offset % 4 == 0 && offset <= buffer_bytes - 4 * coding.words(),
           "a buffer of ", buffer_bytes, " bytes has no aligned room for ", 4 * coding.words(),
           " at ", offset);
@@ -76,7 +76,8 @@ void decode_messages(nb::tuple options, nb::list jobs, nb::list received, float 
   for (nb::handle sender : received) {
     const Tensor buffer = call.tensor(nb::object(sender[0]), "a buffer");
     shortest = lesser(shortest, buffer.length());
-    senders.push_back({words_of(buffer), nb::cast<float>(sender[1]), nb::cast<int32_t>(sender[2])});
+    senders.push_back(
+        {words_of(buffer), read<float>(sender[1], "weight"), read<int32_t>(sender[2], "rank")});
   }
   std::vector<DecodeItem> items;
   for (nb::handle job : jobs) {

@@ -13,17 +13,17 @@ struct Settings {
   bool stochastic;
 
   explicit Settings(nb::handle settings)
-      : window{nb::cast<int64_t>(settings.attr("m")), nb::cast<double>(settings.attr("k_init")),
-               nb::cast<int64_t>(settings.attr("topk_block_size"))},
-        quant_block_size(nb::cast<int64_t>(settings.attr("quant_block_size"))),
-        lr(nb::cast<double>(settings.attr("lr"))),
-        beta1(nb::cast<double>(settings.attr("betas")[0])),
-        beta2(nb::cast<double>(settings.attr("betas")[1])),
-        eps(nb::cast<double>(settings.attr("eps"))),
-        weight_decay(nb::cast<double>(settings.attr("weight_decay"))),
-        alpha(nb::cast<double>(settings.attr("alpha"))),
-        seed(nb::cast<uint64_t>(settings.attr("seed"))),
-        stochastic(nb::cast<bool>(settings.attr("stochastic_rounding"))) {}
+      : window{field<int64_t>(settings, "m"), field<double>(settings, "k_init"),
+               field<int64_t>(settings, "topk_block_size")},
+        quant_block_size(field<int64_t>(settings, "quant_block_size")),
+        lr(field<double>(settings, "lr")),
+        beta1(read<double>(settings.attr("betas")[0], "betas[0]")),
+        beta2(read<double>(settings.attr("betas")[1], "betas[1]")),
+        eps(field<double>(settings, "eps")),
+        weight_decay(field<double>(settings, "weight_decay")),
+        alpha(field<double>(settings, "alpha")),
+        seed(field<uint64_t>(settings, "seed")),
+        stochastic(field<bool>(settings, "stochastic_rounding")) {}
 
   MicroAdamRule rule(int64_t step, uint64_t stream, DType gradient) const {
     const auto correction = [&](double beta) {

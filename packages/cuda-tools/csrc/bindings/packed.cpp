@@ -9,12 +9,13 @@ constexpr int64_t kLongestVector = 1 << 30, kLargestBlock = 1 << 20, kHighestRan
 class Matrix {
  public:
   Matrix(const Call& call, nb::handle packed, nb::handle low_rank) {
-    const auto length = nb::cast<int64_t>(packed.attr("length"));
+    const auto length = field<int64_t>(packed, "length");
     require(length >= 0 && length <= kLongestVector, "a packed matrix cannot have ", length,
             " rows");
     int64_t end = 0, entries = 0;
     for (nb::handle block : nb::object(packed.attr("blocks"))) {
-      const auto start = nb::cast<int64_t>(block[0]), size = nb::cast<int64_t>(block[1]);
+      const auto start = read<int64_t>(block[0], "a block's start"),
+                 size = read<int64_t>(block[1], "a block's size");
       require(size >= 1 && size <= kLargestBlock, "a block must have from 1 to ", kLargestBlock,
               " rows, not ", size);
       require(start >= end && start <= length - size, "a block has ", size, " rows from ", start,
@@ -70,9 +71,9 @@ void kalman_update(nb::tuple options, nb::handle measurement, nb::handle product
                              call.tensor(scalars, "scalars").array<double>(2),
                              call.tensor(skipped, "skipped").array<int64_t>(1),
                              length,
-                             nb::cast<double>(settings[0]),
-                             nb::cast<double>(settings[1]),
-                             nb::cast<double>(settings[2])};
+                             read<double>(settings[0], "blocks"),
+                             read<double>(settings[1], "nue"),
+                             read<double>(settings[2], "most_growth")};
   call.run([&](const Backend& backend, const Context& context) {
     backend.kalman_update(context, args);
   });

@@ -11,9 +11,9 @@ namespace {
 class Group {
  public:
   explicit Group(nb::handle settings)
-      : rule_(settings.attr("rule")), seed_(nb::cast<uint64_t>(settings.attr("seed"))) {
-    const auto number = [&](const char* name) { return nb::cast<float>(settings.attr(name)); };
-    const auto flag = [&](const char* name) { return nb::cast<bool>(settings.attr(name)); };
+      : rule_(settings.attr("rule")), seed_(field<uint64_t>(settings, "seed")) {
+    const auto number = [&](const char* name) { return field<float>(settings, name); };
+    const auto flag = [&](const char* name) { return field<bool>(settings, name); };
     template_.step = {
         number("lr"),     number("decay"), number("penalty"), 0, flag("stochastic_rounding"),
         flag("overwrite")};

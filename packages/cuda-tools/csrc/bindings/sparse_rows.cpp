@@ -5,7 +5,7 @@ namespace {
 
 // `rows` is a BlockSparseRows.
 SparseRows rows_view(const Call& call, nb::handle rows, const Tensor& dense, nb::handle values) {
-  const auto length = nb::cast<int64_t>(rows.attr("length"));
+  const auto length = field<int64_t>(rows, "length");
   require(dense.length() == length, dense.name(), " has ", dense.length(),
           " elements, but the rows span ", length);
   return RowFormat::of(rows).view(length, call.tensor(rows.attr("offsets"), "offsets"),

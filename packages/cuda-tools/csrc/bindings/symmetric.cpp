@@ -38,7 +38,9 @@ void run_on_cpu(const Call& call, Kernel Backend::* kernel, const Arguments& arg
 
 // `patches` is a Patches.
 PatchAxis axis_of(const Tensor& images, nb::handle patches, int which) {
-  const auto pair = [&](const char* name) { return nb::cast<int64_t>(patches.attr(name)[which]); };
+  const auto pair = [&](const char* name) {
+    return read<int64_t>(patches.attr(name)[which], name);
+  };
   const int64_t numbers[] = {images.size(which - 2), pair("kernel"), pair("stride"),
                              pair("dilation"),       pair("before"), pair("after")};
   for (int i = 0; i < 6; ++i) {

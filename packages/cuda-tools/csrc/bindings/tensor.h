@@ -25,6 +25,19 @@ void require(bool condition, const Parts&... message) {
   if (!condition) throw nb::value_error(concatenate(message...).c_str());
 }
 
+// A setting as a C++ value. nanobind's own error would name neither the setting nor its value.
+template <class T>
+T read(nb::handle value, const char* name) {
+  T result;
+  if (nb::try_cast(value, result)) return result;
+  throw nb::type_error(concatenate(name, " cannot be ", nb::repr(value).c_str()).c_str());
+}
+
+template <class T>
+T field(nb::handle settings, const char* name) {
+  return read<T>(nb::object(settings.attr(name)), name);
+}
+
 struct Device {
   int32_t type, index;
 

@@ -6,7 +6,7 @@ namespace {
 
 // `rows` is a BlockSparseRows or a DenseRows.
 SparseRows window_view(const Call& call, nb::handle rows) {
-  const auto length = nb::cast<int64_t>(rows.attr("length"));
+  const auto length = field<int64_t>(rows, "length");
   const RowFormat format = RowFormat::of(rows);
   const Tensor values = call.tensor(rows.attr("values"), "values");
   if (!values.holds<BFloat16>()) values.array<float>(values.length());
@@ -91,7 +91,7 @@ void push_row(nb::tuple options, nb::handle rows, int64_t row, nb::list gradient
   }
   Cover<Piece> cover(length);
   for (nb::handle pair : gradients) {
-    cover.add(nb::cast<int64_t>(pair[0]), call.tensor(nb::object(pair[1]), "a gradient"),
+    cover.add(read<int64_t>(pair[0], "a start"), call.tensor(nb::object(pair[1]), "a gradient"),
               Access::read);
   }
   args.gradients = cover.finish();
@@ -133,15 +133,15 @@ void descend_rows(nb::tuple options, nb::handle rows, nb::handle factors, nb::li
     const nb::object settings = move[1];
     const Item item(call, nb::object(move[2]), step_key);
     WeightPiece piece{};
-    piece.step.lr = nb::cast<float>(settings[0]);
-    piece.step.decay = nb::cast<float>(settings[1]);
-    piece.momentum = nb::cast<float>(settings[2]);
-    piece.step.stochastic = nb::cast<bool>(settings[3]);
-    piece.step.key = random_key(nb::cast<uint64_t>(settings[4]), item.stream, item.step);
+    piece.step.lr = read<float>(settings[0], "lr");
+    piece.step.decay = read<float>(settings[1], "decay");
+    piece.momentum = read<float>(settings[2], "momentum");
+    piece.step.stochastic = read<bool>(settings[3], "stochastic_rounding");
+    piece.step.key = random_key(read<uint64_t>(settings[4], "seed"), item.stream, item.step);
     if (piece.momentum != 0) {
       piece.velocity = velocity.in(call, item).array<float>(item.target.length());
     }
-    cover.add(nb::cast<int64_t>(move[0]), item.target, Access::write, piece);
+    cover.add(read<int64_t>(move[0], "a start"), item.target, Access::write, piece);
   }
   args.weights = cover.finish();
   run(call, args);

@@ -1,6 +1,7 @@
 """Choosing, for a device, between a native kernel and its plain-PyTorch reference."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import warnings
@@ -8,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import ParamSpec
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from cuda_tools import _core
 
@@ -64,6 +66,14 @@ def _warn_of_fallback(device_type: str) -> None:
     )
 
 
+def _tensors_in(arguments: object) -> Iterator[torch.Tensor]:
+    for leaf in tree_leaves(arguments):
+        if isinstance(leaf, torch.Tensor):
+            yield leaf
+        elif dataclasses.is_dataclass(leaf):
+            yield from _tensors_in(vars(leaf))
+
+
 def dispatch(
     device: torch.device,
     kernel: Callable[..., None],
@@ -83,6 +93,8 @@ def dispatch(
         with torch.cuda.device(device):
             kernel(options, *args, **kwargs)
     else:
+        if others := {tensor.device for tensor in _tensors_in((args, kwargs))} - {device}:
+            raise ValueError(f"the tensors must be on one device, not {device} and {others.pop()}")
         if device.type != "cpu":
             _warn_of_fallback(device.type)
         with torch.no_grad():

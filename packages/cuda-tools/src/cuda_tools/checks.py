@@ -9,6 +9,7 @@ import torch
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 ALL_FLOAT_DTYPES = (torch.float64, *FLOAT_DTYPES)
+WIDE_FLOAT_DTYPES = (torch.float32, torch.float64)
 MAX_BLOCK_SIZE = 1 << 16
 _TOO_LARGE = 1e18  # products of two options must fit in float32
 
@@ -101,6 +102,11 @@ def plain_tensor(name: str, value: Any, dtypes: Sequence[torch.dtype] = FLOAT_DT
         raise ValueError(f"{name} is a lazily negated view; pass {name}.resolve_neg()")
     if value.numel() and not value.untyped_storage().nbytes():
         raise ValueError(f"{name} has no memory, as its storage was freed")
+
+
+def has_values(name: str, tensor: torch.Tensor) -> None:
+    if tensor.is_meta or tensor.layout != torch.strided:
+        raise ValueError(f"{name} is a {'meta' if tensor.is_meta else 'sparse'} tensor")
 
 
 def device_memory(device: torch.device) -> float:

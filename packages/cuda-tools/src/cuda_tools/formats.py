@@ -17,12 +17,22 @@ def entries_per_row(length: int, density: float, block_size: int) -> int:
     return whole * math.ceil(block_size * density) + math.ceil(rest * density)
 
 
+def _check_sizes(length: int, count: int, density: float, block_size: int) -> None:
+    checks.integer("length", length, 0, 1 << 62)
+    checks.integer("count", count, 1, 1 << 30)
+    checks.density("density", density)
+    checks.integer("block_size", block_size, 1, checks.MAX_BLOCK_SIZE)
+
+
 class _BlockedRows:
     values: torch.Tensor
     length: int
     count: int
     density: float
     block_size: int
+
+    def __post_init__(self) -> None:
+        _check_sizes(self.length, self.count, self.density, self.block_size)
 
     def by_block(self, entries: torch.Tensor) -> list[tuple[int, int, torch.Tensor]]:
         """View `offsets` or `values` as [block, row, entry]: the whole blocks, then a short one.
@@ -78,10 +88,7 @@ class BlockSparseRows(_BlockedRows):
         device: torch.device | str | None = None,
     ) -> "BlockSparseRows":
         """Return rows that have not been written."""
-        length = checks.integer("length", length, 0, 1 << 62)
-        count = checks.integer("count", count, 1, 1 << 30)
-        density = checks.density("density", density)
-        block_size = checks.integer("block_size", block_size, 1, checks.MAX_BLOCK_SIZE)
+        _check_sizes(length, count, density, block_size)
         entries = count * entries_per_row(length, density, block_size)
         offsets = torch.zeros(entries, dtype=torch.int16, device=device)
         return cls(
@@ -97,6 +104,8 @@ class BlockSparseRows(_BlockedRows):
 
     def validate(self) -> None:
         """Raise unless the offsets ascend within their blocks. This waits for the device."""
+        checks.has_values("offsets", self.offsets)
+        checks.has_values("values", self.values)
         views = zip(self.by_block(self.offsets), self.by_block(self.values), strict=True)
         for (_, size, offsets), (_, _, values) in views:
             blocks = -(-_VALIDATED_ENTRIES // offsets[0].numel())
@@ -109,7 +118,7 @@ def _validate_blocks(stored: torch.Tensor, values: torch.Tensor, size: int) -> N
     if (largest := int(offsets.max())) >= size:
         raise IndexError(f"offset {largest} is out of range for a block of {size} elements")
     disordered = (offsets[..., 1:] <= offsets[..., :-1]).any(-1)
-    if offsets[disordered].any() or values[disordered].any():
+    if disordered.any() and (offsets[disordered].any() or values[disordered].any()):
         raise IndexError("the offsets of a row must be distinct and ascend in each block")
 
 

@@ -6,7 +6,7 @@ to `map_on_threads`.
 
 import torch
 
-from cuda_tools import _core
+from cuda_tools import _core, checks
 from cuda_tools.backends import dispatch, runs_cpu_kernels
 from cuda_tools.packed_format import triangle_length
 from cuda_tools.triangles import pack_triangle, unpack_triangle
@@ -16,8 +16,11 @@ _SIZES = range(24, 5000)
 
 
 def _has_kernel(matrices: torch.Tensor) -> bool:
-    square = matrices.ndim >= 2 and matrices.shape[-2] == matrices.shape[-1] in _SIZES
-    return square and runs_cpu_kernels(matrices) and matrices.dtype == torch.float32
+    checks.float_tensor("matrices", matrices, checks.WIDE_FLOAT_DTYPES)
+    if matrices.ndim < 2 or matrices.shape[-2] != matrices.shape[-1]:
+        raise ValueError(f"matrices must be square, not of shape {list(matrices.shape)}")
+    narrow = matrices.dtype == torch.float32
+    return narrow and matrices.shape[-1] in _SIZES and runs_cpu_kernels(matrices)
 
 
 def _by_lapack(matrix: torch.Tensor, values: torch.Tensor, vectors: torch.Tensor) -> None:

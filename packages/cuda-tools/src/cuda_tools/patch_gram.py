@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from cuda_tools import _core
+from cuda_tools import _core, checks
 from cuda_tools.backends import dispatch, runs_cpu_kernels
+from cuda_tools.packed_format import triangle_length
 from cuda_tools.triangles import pack_triangle
 
 _MOST_TAPS = 64
@@ -76,11 +77,18 @@ def add_patch_gram(
     >>> add_patch_gram(torch.tensor([[[[1.0, 2.0, 3.0]]]]), Patches((1, 2)), torch.zeros(1, 3))
     tensor([[ 5.,  8., 13.]])
     """
+    checks.float_tensor("images", images, checks.ALL_FLOAT_DTYPES)
+    checks.float_tensor("out", out, checks.WIDE_FLOAT_DTYPES)
+    if images.device != out.device:
+        raise ValueError(f"the images are on {images.device}, but out is on {out.device}")
     if images.ndim != 4 or out.ndim != 2 or not len(out) or images.shape[1] % len(out):
         raise ValueError(
             f"images of shape {list(images.shape)} and an out of {list(out.shape)} are not "
             "[image, channel, row, column] and [group, triangle]"
         )
+    size = images.shape[1] // len(out) * math.prod(patches.kernel)
+    if out.shape[1] != triangle_length(size):
+        raise ValueError(f"out must have {triangle_length(size)} columns, not {out.shape[1]}")
     if not images.numel():
         return out
     plain = len(out) == 1 and out.dtype == torch.float32 and images.dtype != torch.float64

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from cuda_tools import checks
 from cuda_tools.reference.codec8 import floored_sqrt
 
 
@@ -80,6 +81,7 @@ class Adam(Rule):
         return {"exp_avg": True, "exp_avg_sq": False, **maximum}
 
     def coefficients(self, step: int) -> Sequence[float]:
+        checks.betas(self.betas)
         beta1, beta2 = self.betas
         first = 1 / (1 - beta1**step) if self.correct_bias else 1
         second = 1 / math.sqrt(1 - beta2**step) if self.correct_bias else 1

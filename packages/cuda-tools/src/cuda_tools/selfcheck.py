@@ -6,13 +6,13 @@ import torch
 
 import cuda_tools as ct
 
-_LENGTH = 3 * 4096 + 77
+LENGTH = 3 * 4096 + 77
 
 Case = Callable[[torch.Tensor], list[torch.Tensor]]
 
 
 def _rows(x: torch.Tensor) -> ct.BlockSparseRows:
-    rows = ct.BlockSparseRows.zeros(_LENGTH, len(x), 0.01, dtype=x.dtype, device=x.device)
+    rows = ct.BlockSparseRows.zeros(LENGTH, len(x), 0.01, dtype=x.dtype, device=x.device)
     for row, vector in enumerate(x):
         ct.block_topk(vector, out=rows, row=row)
     return rows
@@ -26,7 +26,7 @@ def _encoded(x: torch.Tensor) -> list[torch.Tensor]:
 def _micro_adam(x: torch.Tensor) -> list[torch.Tensor]:
     settings = ct.MicroAdamSettings(lr=0.1, m=2, weight_decay=0.1)
     weight = x[0].to(torch.float32, copy=True)
-    state = ct.allocate_state(settings.state_specs(_LENGTH), x.device)
+    state = ct.allocate_state(settings.state_specs(LENGTH), x.device)
     non_finite = torch.zeros((), dtype=torch.int64, device=x.device)
     for gradient in x:
         ct.micro_adam_step([(settings, [(weight, gradient, state, 0)])], non_finite)
@@ -36,7 +36,7 @@ def _micro_adam(x: torch.Tensor) -> list[torch.Tensor]:
 def _rule_step(x: torch.Tensor) -> list[torch.Tensor]:
     settings = ct.RuleSettings(ct.rules.Adam(), lr=0.1, decay=0.99)
     weight = x[0].clone()
-    state = ct.allocate_state(ct.rule_state_specs(settings.rule, _LENGTH, coded=True), x.device)
+    state = ct.allocate_state(ct.rule_state_specs(settings.rule, LENGTH, coded=True), x.device)
     non_finite = torch.zeros((), dtype=torch.int64, device=x.device)
     for gradient in x:
         ct.rule_step([(settings, [(weight, gradient, state, 0)])], non_finite)
@@ -46,10 +46,10 @@ def _rule_step(x: torch.Tensor) -> list[torch.Tensor]:
 def _window(x: torch.Tensor, *, sparse: bool) -> list[torch.Tensor]:
     # Small integers make the sums exact, in whatever order a device forms them.
     x = x.mul(8).round()
-    rows: ct.Window = ct.DenseRows(x.new_zeros(x.numel(), dtype=torch.float32), _LENGTH, len(x))
+    rows: ct.Window = ct.DenseRows(x.new_zeros(x.numel(), dtype=torch.float32), LENGTH, len(x))
     if sparse:
-        rows = ct.BlockSparseRows.zeros(_LENGTH, len(x), 0.01, device=x.device)
-    error, counter = rows.values.new_zeros(_LENGTH), x.new_zeros((), dtype=torch.int64)
+        rows = ct.BlockSparseRows.zeros(LENGTH, len(x), 0.01, device=x.device)
+    error, counter = rows.values.new_zeros(LENGTH), x.new_zeros((), dtype=torch.int64)
     for row, gradient in enumerate(x):
         dots = ct.push_row(rows, row, [(0, gradient)], counter, error=error)
     weight = x[0].clone()
@@ -100,8 +100,8 @@ def _eigh(x: torch.Tensor) -> list[torch.Tensor]:
 def _messages(x: torch.Tensor) -> list[torch.Tensor]:
     source, results = x[0].mul(64).round().float(), []
     for codec, size in zip(ct.Codec, (0, 0, 4, 100, 100), strict=True):
-        slot, residual = ct.Slot(codec, size), source.new_ones(_LENGTH + 1)
-        buffer = source.new_zeros(slot.nbytes(_LENGTH), dtype=torch.uint8)
+        slot, residual = ct.Slot(codec, size), source.new_ones(LENGTH + 1)
+        buffer = source.new_zeros(slot.nbytes(LENGTH), dtype=torch.uint8)
         overflow, target = source.new_zeros((), dtype=torch.int32), source.clone()
         ct.encode_messages([(slot, source, residual, residual)], buffer, 1, overflow)
         ct.decode_messages([(slot, target)], [ct.Sender(buffer, 0.5, 1)], keep=2)
@@ -131,7 +131,7 @@ CASES: dict[str, Case] = {
 
 def mismatch(case: Case, device: torch.device) -> str | None:
     """Return how a kernel departs from its reference on `device`, or None if it does not."""
-    data = torch.randn(3, _LENGTH, generator=torch.Generator().manual_seed(0))
+    data = torch.randn(3, LENGTH, generator=torch.Generator().manual_seed(0))
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
         with ct.use_cpu_backend("reference"):
             expected = case(data.to(dtype))

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from cuda_tools import _core
+from cuda_tools import _core, checks
 from cuda_tools.backends import dispatch
 from cuda_tools.packed_format import triangle_length
 from cuda_tools.reference import triangles as reference
@@ -18,6 +18,7 @@ def pack_triangle(
     >>> pack_triangle(torch.tensor([[1.0, 2.0], [2.0, 3.0]]))
     tensor([1., 2., 3.])
     """
+    checks.float_tensor("matrices", matrices, checks.WIDE_FLOAT_DTYPES)
     if add_to is None:
         add_to = matrices.new_zeros(*matrices.shape[:-2], triangle_length(matrices.shape[-1]))
     arguments = matrices.contiguous(), add_to, True, weight
@@ -27,6 +28,7 @@ def pack_triangle(
 
 def unpack_triangle(triangles: torch.Tensor) -> torch.Tensor:
     """Return the symmetric matrices of triangles that lie along the last dimension."""
+    checks.float_tensor("triangles", triangles, checks.WIDE_FLOAT_DTYPES)
     size = math.isqrt(2 * triangles.shape[-1])
     matrices = triangles.new_empty(*triangles.shape[:-1], size, size)
     arguments = matrices, triangles.contiguous(), False, 1

@@ -64,7 +64,8 @@ def _restore_layer(
 
 
 def _check_tensor(name: str, tensor: Any, shape: tuple[int, ...]) -> None:
-    checks.plain_tensor(name, tensor, (torch.float32, torch.float64))
+    checks.plain_tensor(name, tensor, checks.WIDE_FLOAT_DTYPES)
+    checks.has_values(name, tensor)
     if tensor.shape != shape:
         raise ValueError(f"{name} has the shape {list(tensor.shape)} there and {list(shape)} here")
     checks.finite(name, tensor)

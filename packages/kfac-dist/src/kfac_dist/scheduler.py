@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cuda_tools import checks
+from cuda_tools import checkpoint, checks
+from kfac_dist.options import Settings
 from kfac_dist.preconditioner import KFACPreconditioner
 
 _INTERVALS = "factor_update_steps", "inv_update_steps"
@@ -52,5 +53,10 @@ class KFACParamScheduler:
         return {"epoch": self.epoch, "initial": dict(self._initial)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        self._initial = {name: state_dict["initial"][name] for name in self._schedules}
-        self.step(state_dict["epoch"])
+        """Restore the schedule's place, or raise CheckpointError and change nothing."""
+        with checkpoint.explained("KFACParamScheduler cannot load the checkpoint"):
+            epoch = checks.integer("epoch", state_dict["epoch"], 0, 1 << 62)
+            initial = {name: state_dict["initial"][name] for name in self._schedules}
+            Settings.at(self.kfac.param_groups[0] | initial, self.kfac.steps)
+        self._initial = initial
+        self.step(epoch)

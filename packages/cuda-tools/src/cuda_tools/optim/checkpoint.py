@@ -129,6 +129,7 @@ def checked_tensor(
 def _own_part(parameter: torch.Tensor | None, saved: Any, spec: TensorSpec) -> torch.Tensor:
     if not isinstance(saved, torch.Tensor):
         raise ValueError("it is missing" if saved is None else "it is not a tensor")
+    checks.has_values("it", saved)
     if parameter is not None and sharding.splits(parameter) and not spec.replicated:
         saved = sharding.unstack_shard(parameter, saved, spec.nbytes, spec.dtype)
     if saved.dtype != spec.dtype or saved.shape != (spec.length,):
