@@ -78,7 +78,8 @@ def random_gradients(parameters, seed=0):
 def step_all(optimizers, steps):
     for step in steps:
         for optimizer in optimizers:
-            random_gradients(optimizer.param_groups[0]["params"], step)
+            for group in optimizer.param_groups:
+                random_gradients(group["params"], step)
             optimizer.step()
 
 

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 
@@ -15,7 +17,10 @@ ARRANGEMENTS = {
 )
 @pytest.mark.parametrize("first", ARRANGEMENTS)
 @pytest.mark.parametrize("second", ARRANGEMENTS)
-def test_it_equals_mm(real_device, sizes, first, second):
+def test_it_equals_mm(real_device, sizes, first, second, monkeypatch):
+    monkeypatch.setattr(
+        sys.modules["cuda_tools.matmul"], "_ONEDNN_PAYS", torch.backends.mkldnn.is_available()
+    )
     a = ARRANGEMENTS[first](torch.randn(sizes[:2], device=real_device, requires_grad=True))
     b = ARRANGEMENTS[second](torch.randn(sizes[1:], device=real_device))
     with torch.autocast(real_device.type):

@@ -30,7 +30,7 @@ def with_spectrum(rows, columns, power):
 
 @pytest.mark.parametrize("proj_type", TYPES)
 @pytest.mark.parametrize(("refresh", "least"), [("randomized", 0.98), ("svd", 0.9999)])
-@pytest.mark.parametrize("shape", [(300, 200), (200, 300)])
+@pytest.mark.parametrize("shape", [(300, 200), (200, 300), (300, 40)])
 def test_bases_are_orthonormal_signed_and_keep_the_energy(
     real_device, proj_type, refresh, least, shape
 ):

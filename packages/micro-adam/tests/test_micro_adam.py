@@ -9,18 +9,11 @@ import torch
 import cuda_tools
 from micro_adam import MicroAdam
 from support.data import assert_same
-from support.optimizers import assert_same_snapshot, random_gradients, snapshot
+from support.optimizers import assert_same_snapshot, random_gradients, snapshot, step_all
 
 
 def parameter(*shape, device="cpu", dtype=torch.float32):
     return torch.nn.Parameter((0.02 * torch.randn(*shape)).to(device, dtype))
-
-
-def take_steps(optimizer, steps):
-    for step in steps:
-        for group in optimizer.param_groups:
-            random_gradients(group["params"], step)
-        optimizer.step()
 
 
 def test_keeping_everything_is_adamw(real_device):
@@ -40,7 +33,7 @@ def test_keeping_everything_is_adamw(real_device):
 
 def test_state_is_under_a_byte_per_parameter():
     optimizer = MicroAdam([parameter(1024, 1024)])
-    take_steps(optimizer, [0])
+    step_all([optimizer], [0])
     usage = {part: size / 2**20 for part, size in optimizer.memory_usage().items()}
     assert usage == {"window": 40 * 41 / 4096, "error_codes": 0.5, "error_bounds": 4 / 64}
 
@@ -96,9 +89,9 @@ def test_each_tensor_ages_its_window_by_its_own_steps(real_device):
 def test_an_option_on_a_group_equals_the_same_default(option):
     weights = [parameter(600, dtype=torch.bfloat16)]
     weights += copy.deepcopy(weights) + copy.deepcopy(weights)
-    take_steps(MicroAdam([{"params": weights[0], **option}]), range(4))
-    take_steps(MicroAdam([weights[1]], **option), range(4))
-    take_steps(MicroAdam([weights[2]]), range(4))
+    step_all([MicroAdam([{"params": weights[0], **option}])], range(4))
+    step_all([MicroAdam([weights[1]], **option)], range(4))
+    step_all([MicroAdam([weights[2]])], range(4))
     assert_same(weights[0], weights[1])
     assert not torch.equal(weights[0], weights[2])
 
@@ -107,7 +100,7 @@ def test_an_option_on_a_group_equals_the_same_default(option):
 def test_only_alpha_minus_two_ignores_the_learning_rate(alpha, moves):
     weight = parameter(600)
     start = weight.detach().clone()
-    take_steps(MicroAdam([weight], lr=0, alpha=alpha), range(2))
+    step_all([MicroAdam([weight], lr=0, alpha=alpha)], range(2))
     assert torch.equal(weight, start) != moves
 
 
@@ -157,7 +150,7 @@ RESHAPING = [{"m": 5}, {"k_init": 0.0101}, {"quant_block_size": 2048}, {"topk_bl
 def test_options_that_shape_the_state_cannot_change(option):
     weight = parameter(550)
     optimizer = MicroAdam([weight], quant_block_size=1024)
-    take_steps(optimizer, [0])
+    step_all([optimizer], [0])
     other = MicroAdam([weight], **{"quant_block_size": 1024, **option})
     with pytest.raises(cuda_tools.CheckpointError, match=next(iter(option))):
         other.load_state_dict(optimizer.state_dict())
@@ -179,7 +172,7 @@ def test_options_that_shape_the_state_cannot_change(option):
 )
 def test_impossible_state_is_refused(real_device, name, entry, value, message):
     optimizer = MicroAdam([parameter(5000, device=real_device)])
-    take_steps(optimizer, range(3))
+    step_all([optimizer], range(3))
     before = snapshot(optimizer)
     damaged = copy.deepcopy(before["saved"])
     damaged["state"][0][name][entry] = value
@@ -209,7 +202,7 @@ class TestDiagnostics:
         start = torch.cat([weight.detach().flatten() for weight in weights])
         optimizer = MicroAdam(weights, lr=0.5)
         with optimizer.diagnostics() as measured:
-            take_steps(optimizer, [0])
+            step_all([optimizer], [0])
         settings = optimizer.read_settings(optimizer.defaults)
         errors = [
             cuda_tools.decode4(settings.error(optimizer.state[w], w.numel())) for w in weights
@@ -232,10 +225,10 @@ class TestDiagnostics:
         plain = MicroAdam([parameter(5000, device=device, dtype=dtype)])
         watched = copy.deepcopy(plain)
         with watched.diagnostics() as measured:
-            take_steps(watched, [0])
+            step_all([watched], [0])
         first = dict(measured)
-        take_steps(watched, [1])
-        take_steps(plain, [0, 1])
+        step_all([watched], [1])
+        step_all([plain], [0, 1])
         assert_same(snapshot(watched)["weights"], snapshot(plain)["weights"])
         assert_same(watched.state_dict()["state"], plain.state_dict()["state"])
         assert_same(measured, first)

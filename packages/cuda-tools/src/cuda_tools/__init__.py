@@ -9,7 +9,7 @@ from cuda_tools.codec4 import decode4, encode4
 from cuda_tools.codec8 import decode8, encode8
 from cuda_tools.formats import BlockSparseRows, Coded4, Coded8, DenseRows, entries_per_row
 from cuda_tools.linalg import eigh, spd_inverse
-from cuda_tools.matmul import matmul
+from cuda_tools.matmul import matmul, mm_is_fastest
 from cuda_tools.message_format import Codec, Sender, Slot, residual_values
 from cuda_tools.messages import decode_messages, encode_messages
 from cuda_tools.micro_adam import micro_adam_step
@@ -102,6 +102,7 @@ __all__ = [
     "matmul",
     "micro_adam_step",
     "mix64",
+    "mm_is_fastest",
     "move_state",
     "pack_triangle",
     "packed_downdate",

@@ -1,6 +1,7 @@
 """A parameter group of an element-wise rule: its storage, and its step."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 
 import torch
@@ -20,7 +21,7 @@ class RuleGroup:
     state_bits: int
     min_8bit_size: int
 
-    @property
+    @functools.cached_property
     def change_only(self) -> RuleSettings:
         """The settings that write the change, with no decay, over the target."""
         return self.step._replace(
@@ -40,8 +41,7 @@ class RuleGroup:
         for name, signed in self.step.rule.states.items():
             coded = f"{name}_scales" in state
             values = state[f"{name}_scales" if coded else name]
-            if not values.isfinite().all():
-                raise ValueError(f"{name} holds a NaN or an infinity")
+            cuda_tools.checks.finite(name, values)
             if (coded or not signed) and (values < 0).any():
                 raise ValueError(f"{name} holds a negative square or scale")
 

@@ -6,6 +6,7 @@ from cuda_tools import matmul
 from micro_adam.galore.rows import Rows
 
 _OVERSAMPLING, _PASSES = 8, 2
+_LONGEST_WHOLE_SIDE = 256  # up to here, all of a side is quicker to search than half of it to find
 _LARGEST_USABLE = 2.0**60
 
 Bases = dict[str, torch.Tensor]
@@ -42,12 +43,17 @@ def _randomized(
     shape = rows.total, gradient.shape[1]
     right = "right" in sides
     there, back = (times, transposed_times) if right else (transposed_times, times)
-    generator = torch.Generator().manual_seed(seed)
     width = min(rank + _OVERSAMPLING, *shape)
-    start = torch.randn(shape[right], width, generator=generator, dtype=torch.float32, device="cpu")
-    span = start.to(gradient.device)
-    for _ in range(_PASSES):
-        span = _orthonormal(back(_orthonormal(there(span))))
+    if shape[right] <= min(2 * width, _LONGEST_WHOLE_SIDE):
+        span = torch.eye(shape[right], dtype=torch.float32, device=gradient.device)
+    else:
+        generator = torch.Generator().manual_seed(seed)
+        start = torch.randn(
+            shape[right], width, generator=generator, dtype=torch.float32, device="cpu"
+        )
+        span = start.to(gradient.device)
+        for _ in range(_PASSES):
+            span = _orthonormal(back(_orthonormal(there(span))))
     image = there(span).double()
     leading = torch.linalg.eigh(image.T @ image).eigenvectors[:, -rank:].flip(1)
     bases = {sides[-1]: matmul(span, leading.float())}

@@ -1,9 +1,8 @@
 """GaLore around any element-wise rule."""
 
-import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,30 +10,16 @@ import torch.distributed as dist
 from torch.optim.optimizer import ParamsT
 
 import cuda_tools
-from cuda_tools import Item, State, TensorSpec, Work, checks, matmul, rules, sharding
+from cuda_tools import State, TensorSpec, Work, checks, matmul, sharding
 from micro_adam.eight_bit import AdamW8bit
 from micro_adam.galore.bases import Bases, find_bases
+from micro_adam.galore.batching import Call, batches, step_together
 from micro_adam.galore.projection import PROJECTION_TYPES, Projection, project, project_back
 from micro_adam.galore.rows import Rows, check_projectable
+from micro_adam.galore.settings import GaLoreGroup, Matrix
 from micro_adam.returning import ReturningOptimizer
-from micro_adam.rule_group import Buffers, RuleGroup
+from micro_adam.rule_group import Buffers
 from micro_adam.rule_optimizer import RuleOptimizer
-
-
-@dataclasses.dataclass(frozen=True)
-class GaLoreGroup:
-    inner: RuleGroup
-    rank: int | None
-    update_proj_gap: int
-    scale: float
-    proj_type: str
-    refresh: str
-    rotate_moments: bool
-
-    def projection(self, parameter: torch.Tensor) -> Projection | None:
-        if self.rank is None or parameter.ndim < 2 or parameter.numel() == 0:
-            return None
-        return Projection.of(parameter.shape, self.rank, self.proj_type)
 
 
 class GaLore(ReturningOptimizer[GaLoreGroup]):
@@ -130,8 +115,7 @@ class GaLore(ReturningOptimizer[GaLoreGroup]):
     def check_values(self, settings: GaLoreGroup, state: State, length: int) -> None:
         settings.inner.check_values(state)
         for name in state.keys() & {"basis_left", "basis_right"}:
-            if not state[name].isfinite().all():
-                raise ValueError(f"{name} holds a NaN or an infinity")
+            checks.finite(name, state[name])
 
     def bases(self, parameter: torch.Tensor) -> Bases:
         """Return copies of a parameter's bases by side: zeros until it has any."""
@@ -145,8 +129,8 @@ class GaLore(ReturningOptimizer[GaLoreGroup]):
         expected = {side: projection.basis_shape(side) for side in projection.sides}
         if (given := {side: tuple(basis.shape) for side, basis in bases.items()}) != expected:
             raise ValueError(f"this parameter needs bases of the shapes {expected}, not {given}")
-        if not all(basis.isfinite().all() for basis in bases.values()):
-            raise ValueError("a basis holds a NaN or an infinity")
+        for basis in bases.values():
+            checks.finite("a basis", basis)
         bases = {side: basis.to(parameter.device, torch.float32) for side, basis in bases.items()}
         self._install(settings, projection, state, bases)
 
@@ -170,53 +154,55 @@ class GaLore(ReturningOptimizer[GaLoreGroup]):
             items, parameters = [], []
             for parameter, item in zip(part.parameters, part.items, strict=True):
                 if projection := part.settings.projection(parameter):
-                    matrices.append((part.settings, projection, parameter, item))
+                    matrices.append(
+                        Matrix(part.settings, projection, parameter, Rows.of(parameter), item)
+                    )
                 else:
                     items.append(item)
                     parameters.append(parameter)
             calls += part.settings.inner.calls(items, parameters, buffers or {})
         cuda_tools.rule_step(calls, non_finite)
         with torch.autocast(non_finite.device.type, enabled=False):
-            for settings, projection, parameter, item in matrices:
-                buffer = buffers.get(parameter) if buffers else None
-                self._step_matrix(settings, projection, parameter, item, buffer, non_finite)
+            for batch in batches(matrices, lambda matrix: matrix.item[0]):
+                for moves in batches(
+                    self._moves(batch, buffers or {}, non_finite), lambda call: call[1][0]
+                ):
+                    step_together(moves, non_finite)
 
-    def _step_matrix(
-        self,
-        settings: GaLoreGroup,
-        projection: Projection,
-        parameter: torch.Tensor,
-        item: Item,
-        buffer: torch.Tensor | None,
-        non_finite: torch.Tensor,
-    ) -> None:
-        weight, gradient, state, stream = item
-        inner, rows, step = settings.inner, Rows.of(parameter), state["step"]
-        number = stream % (1 << sharding.SHARD_STREAM_SHIFT)  # the same on all shards
+    def _moves(
+        self, batch: list[Matrix], buffers: Buffers, non_finite: torch.Tensor
+    ) -> Iterator[Call]:
+        """Advance the states, and yield the calls that move the weights."""
+        calls, projected = [], []
+        for matrix in batch:
+            settings, projection, _, rows, (_, gradient, state, stream) = matrix
+            self._refresh_if_due(matrix)
+            bases = projection.bases(state)
+            image = project(gradient, bases, rows, non_finite)
+            # An image from the left is the same on all shards, so its rounding must be too.
+            image_stream = matrix.number if "left" in bases else stream
+            calls.append((settings.inner.change_only, (image, image, state, image_stream)))
+            projected.append((image, bases, state["step"]))
+        step_together(calls, non_finite)
+        for matrix, (change, bases, step) in zip(batch, projected, strict=True):
+            settings, _, parameter, rows, (weight, _, _, stream) = matrix
+            returned = bool(buffers) and parameter in buffers
+            target, moving = (
+                (buffers[parameter], settings.returning) if returned else (weight, settings.moving)
+            )
+            yield from project_back(change, bases, rows, target, moving, stream, step)
+
+    def _refresh_if_due(self, matrix: Matrix) -> None:
+        settings, projection, parameter, rows, (_, gradient, state, _) = matrix
         # basis_step is the first step that used the basis, counted from 1, or 0 if there is none.
-        if state["basis_step"] <= step - step % settings.update_proj_gap:
-            seed = hash((inner.step.seed, number, step)) % (1 << 63)
-            exact = settings.refresh == "svd"
-            if found := find_bases(
-                gradient, rows, projection.rank, projection.sides, exact=exact, seed=seed
-            ):
-                self._install(settings, projection, state, self._agreed(parameter, found))
-
-        bases = projection.bases(state)
-        image = project(gradient, bases, rows, non_finite)
-        # An image from the left is the same on all shards, so its rounding must be too.
-        image_stream = number if "left" in bases else stream
-        cuda_tools.rule_step(
-            [(inner.change_only, [(image, image, state, image_stream)])], non_finite
-        )
-
-        if buffer is None:
-            decay = 1 - inner.lr * inner.weight_decay
-            moving = inner.step._replace(lr=-settings.scale * decay, decay=decay, penalty=0)
-        else:
-            weight, moving = buffer, inner.change_only._replace(lr=-settings.scale)
-        moving = moving._replace(rule=rules.Descent())
-        project_back(image, bases, rows, weight, moving, stream, step, non_finite)
+        if state["basis_step"] > state["step"] - state["step"] % settings.update_proj_gap:
+            return
+        seed = hash((settings.inner.step.seed, matrix.number, state["step"])) % (1 << 63)
+        exact = settings.refresh == "svd"
+        if found := find_bases(
+            gradient, rows, projection.rank, projection.sides, exact=exact, seed=seed
+        ):
+            self._install(settings, projection, state, self._agreed(parameter, found))
 
     @functools.cached_property
     def _wrappers(self) -> dict[torch.Tensor, torch.nn.parallel.DistributedDataParallel]:

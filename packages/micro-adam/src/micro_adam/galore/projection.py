@@ -1,14 +1,16 @@
 """Taking a gradient to its low-rank image, and an update of the image back to the weights."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 
 import cuda_tools
 from cuda_tools import RuleSettings, State, matmul, rules
 from micro_adam.galore.bases import Bases
+from micro_adam.galore.batching import Call, slabs
 from micro_adam.galore.rows import Rows
 
 PROJECTION_TYPES = ("std", "reverse_std", "left", "right", "full")
@@ -26,7 +28,8 @@ class Projection:
     sides: tuple[str, ...]
 
     @classmethod
-    def of(cls, shape: Sequence[int], rank: int, proj_type: str) -> "Projection":
+    @functools.lru_cache(maxsize=1024)
+    def of(cls, shape: torch.Size, rank: int, proj_type: str) -> "Projection":
         rows, columns = shape[0], math.prod(shape[1:])
         if proj_type in ("std", "reverse_std"):
             proj_type = "right" if (rows >= columns) == (proj_type == "std") else "left"
@@ -44,19 +47,11 @@ class Projection:
         return {side: state[f"basis_{side}"].view(self.basis_shape(side)) for side in self.sides}
 
 
-def _slabs(matrix: torch.Tensor) -> Iterator[slice]:
-    """Cut the rows into slabs that fit in a cache, and are still tall enough for a fast product."""
-    elements = 1 << (20 if matrix.is_cpu else 23)
-    height = max(elements // max(math.prod(matrix.shape[1:]), 1), 128)
-    count = max(-(-len(matrix) // height), 1)
-    return (slice(len(matrix) * i // count, len(matrix) * (i + 1) // count) for i in range(count))
-
-
 def _image_of_rows(matrix: torch.Tensor, bases: Bases, first_row: int) -> torch.Tensor:
     if "right" in bases:
         matrix = matmul(matrix, bases["right"])
     if "left" in bases:
-        matrix = matmul(bases["left"][first_row : first_row + len(matrix)].T, matrix)
+        matrix = matmul(bases["left"][first_row : first_row + matrix.shape[0]].T, matrix)
     return matrix
 
 
@@ -64,7 +59,7 @@ def _image_by_slabs(
     gradient: torch.Tensor, bases: Bases, first_row: int, non_finite: torch.Tensor
 ) -> torch.Tensor:
     parts: list[torch.Tensor] = []
-    for slab in _slabs(gradient):
+    for slab in slabs(gradient):
         clean = torch.empty(gradient[slab].shape, dtype=torch.float32, device=gradient.device)
         cuda_tools.rule_step([(_COPY, [(clean, gradient[slab], {"step": 0}, 0)])], non_finite)
         part = _image_of_rows(clean.flatten(1), bases, first_row + slab.start)
@@ -88,6 +83,17 @@ def project(
     return rows.summed(image) if "left" in bases else image
 
 
+def _add_product(
+    target: torch.Tensor, tall: torch.Tensor, wide: torch.Tensor, settings: RuleSettings
+) -> None:
+    # BLAS rounds by order and alignment, so it always gets the same.
+    usual = target.is_contiguous() and target.data_ptr() % 64 == 0
+    weight = target if usual else target.clone(memory_format=torch.contiguous_format)
+    weight.flatten(1).addmm_(tall, wide, beta=settings.decay, alpha=-settings.lr)
+    if not usual:
+        target.copy_(weight)
+
+
 def project_back(
     update: torch.Tensor,
     bases: Bases,
@@ -96,19 +102,20 @@ def project_back(
     settings: RuleSettings,
     stream: int,
     step: int,
-    non_finite: torch.Tensor,
-) -> None:
-    """Move `target` as `settings` says, along the back-projection, slab by slab."""
+) -> Iterator[Call]:
+    """Move `target` along the back-projection, or yield the calls that do, slab by slab."""
     if "left" not in bases:
         tall, wide = update, bases["right"].T
     elif "right" not in bases:
         tall, wide = bases["left"][rows.local], update
     else:
         tall, wide = matmul(bases["left"][rows.local], update), bases["right"].T
-    for slab in _slabs(target):
-        direction = matmul(tall[slab], wide).view(target[slab].shape)
+    plain = target.is_cpu and target.dtype == torch.float32 and not settings.overwrite
+    if plain and cuda_tools.mm_is_fastest(tall, wide):
+        return _add_product(target, tall, wide, settings)
+    cuts = slabs(target)
+    for slab in cuts:
+        part, factor = (target[slab], tall[slab]) if len(cuts) > 1 else (target, tall)
         # Positions restart in each slab, so each gets other random bits.
-        keyed = settings._replace(seed=settings.seed ^ slab.start << 24)
-        cuda_tools.rule_step(
-            [(keyed, [(target[slab], direction, {"step": step}, stream)])], non_finite
-        )
+        keyed = settings._replace(seed=settings.seed ^ slab.start << 24) if slab.start else settings
+        yield keyed, (part, matmul(factor, wide).view(part.shape), {"step": step}, stream)

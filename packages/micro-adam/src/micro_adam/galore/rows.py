@@ -31,7 +31,7 @@ class Rows:
 
     @classmethod
     def of(cls, parameter: Any) -> "Rows":
-        total = len(parameter)
+        total = parameter.shape[0]
         for split in sharding.splits(parameter):
             share = -(-total // split.count)
             local = slice(min(split.index * share, total), min((split.index + 1) * share, total))
