@@ -390,3 +390,10 @@ def test_only_decompositions_wait_for_the_device():
     model(x).sum().backward()
     kfac.step()
     assert not still_running.query()
+
+
+def test_factors_that_cannot_fit_are_refused(monkeypatch):
+    monkeypatch.setattr(cuda_tools.checks, "device_memory", lambda device: 100_000)
+    with pytest.raises(ValueError, match=r"bytes of state on cpu.*lower max_factor_size"):
+        preconditioned()
+    assert preconditioned(max_factor_size=16)

@@ -1,5 +1,6 @@
 """Argument checks whose errors give the value and what would be accepted."""
 
+import math
 import numbers
 import os
 from collections.abc import Sequence
@@ -128,10 +129,11 @@ def fits(owner: str, needed: int, device: torch.device, advice: str) -> None:
 
 def is_not_finite(tensor: torch.Tensor) -> torch.Tensor:
     """Return whether a tensor that is not empty holds a NaN or an infinity. It copies nothing."""
-    return torch.stack(tensor.aminmax()).isfinite().all().logical_not()
+    least, most = tensor.aminmax()
+    return (least - least).add_(most - most).isnan()
 
 
 def finite(name: str, tensor: torch.Tensor) -> None:
     """Raise if a tensor holds a NaN or an infinity. This waits for a GPU."""
-    if tensor.numel() and is_not_finite(tensor):
+    if tensor.numel() and not all(map(math.isfinite, tensor.aminmax())):
         raise ValueError(f"{name} holds a NaN or an infinity")

@@ -16,7 +16,8 @@ from kfac_dist.options import Options
 from kfac_dist.plan import Job, Plan, make_plan
 from kfac_dist.transport import Network
 
-_LARGEST_ON_ONE_THREAD = 5000
+# Threads with smaller ones would only wait for the interpreter. A larger one needs them all.
+_SIZES_FOR_ONE_THREAD = range(64, 5000)
 
 
 class Decomposer:
@@ -170,7 +171,7 @@ class Decomposer:
                 return None
 
         small = [
-            job for job in averages if averages[job].is_cpu and job.size < _LARGEST_ON_ONE_THREAD
+            job for job in averages if averages[job].is_cpu and job.size in _SIZES_FOR_ONE_THREAD
         ]
         small.sort(key=lambda job: -job.size)
         results = dict(zip(small, cuda_tools.map_on_threads(decompose, small), strict=True))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -36,7 +37,7 @@ class Decomposition(NamedTuple):
 
 
 def all_finite(*tensors: torch.Tensor) -> bool:
-    return not any(map(cuda_tools.checks.is_not_finite, tensors))
+    return all(math.isfinite(tensor.sum()) for tensor in tensors)
 
 
 def _shifted(matrices: torch.Tensor, shift: torch.Tensor) -> torch.Tensor:
@@ -68,7 +69,7 @@ def eigen(matrices: torch.Tensor) -> Decomposition | None:
 def inverse(matrices: torch.Tensor, damping: torch.Tensor) -> Decomposition | None:
     """Rounding can leave a factor indefinite by more than its damping, so retries add to that."""
     for extra in 0, 1, 1e2, 1e4:
-        shift = damping + extra * _jitter(matrices)
+        shift = damping + extra * _jitter(matrices) if extra else damping
         if all_finite(result := cuda_tools.spd_inverse(_shifted(matrices, shift))):
             return Decomposition([result], None)
     return None
@@ -81,7 +82,7 @@ def of_diagonal(diagonal: torch.Tensor, damping: torch.Tensor | None) -> Decompo
 
 
 def _product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    return cuda_tools.matmul(a[0], b[0])[None] if len(a) == 1 else a @ b
+    return cuda_tools.matmul(a[0], b[0])[None] if a.shape[0] == 1 else a @ b
 
 
 def _by_blocks(
@@ -89,8 +90,9 @@ def _by_blocks(
 ) -> torch.Tensor:
     if not blocks:
         return x
-    parts = list(map(apply, x.split([block.shape[1] for block in blocks], dim), blocks))
-    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+    if len(blocks) == 1:
+        return apply(x, blocks[0])
+    return torch.cat([*map(apply, x.split([block.shape[1] for block in blocks], dim), blocks)], dim)
 
 
 def _between(left: list[torch.Tensor], x: torch.Tensor, right: list[torch.Tensor]) -> torch.Tensor:

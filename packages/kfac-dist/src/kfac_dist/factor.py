@@ -90,10 +90,14 @@ class FactorForm:
         return torch.cat([gram, self._column_sums(images, patches).mul_(weight)], 1)
 
     def _column_sums(self, images: torch.Tensor, patches: Patches) -> torch.Tensor:
-        summed = patches.of(images.sum(0, keepdim=True, dtype=self.dtype))
-        sums = summed.sum((0, 1, 2)).reshape(self.groups, -1)
-        count = len(images) * math.prod(summed.shape[1:3])
-        return torch.nn.functional.pad(sums, (0, int(self.biased)), value=count)
+        if patches == Patches():
+            sums, count = images.sum((0, 2, 3), dtype=self.dtype), images.numel() // images.shape[1]
+        else:
+            summed = patches.of(images.sum(0, keepdim=True, dtype=self.dtype))
+            sums, count = summed.sum((0, 1, 2)), len(images) * math.prod(summed.shape[1:3])
+        return torch.nn.functional.pad(
+            sums.reshape(self.groups, -1), (0, int(self.biased)), value=count
+        )
 
 
 @dataclasses.dataclass(eq=False)

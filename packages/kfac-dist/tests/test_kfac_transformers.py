@@ -1,11 +1,10 @@
-"""Hugging Face's models, where Transformers is installed: `./run peers:test`."""
+"""Hugging Face's models."""
 
 import pytest
 import torch
+import transformers
 
 from kfac_dist import KFACPreconditioner
-
-transformers = pytest.importorskip("transformers")
 
 MODELS = {
     "gpt2": lambda: transformers.GPT2LMHeadModel(
