@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/blocks.h"
+#include "cpu/simd_codes.h"
 
 namespace cuda_tools::CT_BACKEND {
 

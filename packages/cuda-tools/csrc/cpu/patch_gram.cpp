@@ -17,20 +17,6 @@ namespace {
 
 constexpr int kChunk = 96;  // pixels that stay in L1
 
-CT_INLINE void transpose(Floats (&square)[kLanes]) {
-#pragma GCC unroll 4
-  for (int round = 1; round < kLanes; round *= 2) {
-    Floats next[kLanes];
-#pragma GCC unroll 8
-    for (int i = 0; i < kLanes / 2; ++i) {
-      next[2 * i] = interleave<0>(square[i], square[i + kLanes / 2]);
-      next[2 * i + 1] = interleave<1>(square[i], square[i + kLanes / 2]);
-    }
-#pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) square[i] = next[i];
-  }
-}
-
 // The images in float32, padded, with the channels last and filled up with zeros to whole vectors.
 struct Pixels {
   int width;

@@ -27,8 +27,8 @@ class LineCopy {
     const int64_t line_bytes = length_ * kBytes;
     int left = static_cast<int>(length_);
     for (; left >= kSide; left -= kSide, tensor += kSide * stride_, ordered += 16) {
-      kToTensor ? transpose(ordered, line_bytes, tensor, stride_)
-                : transpose(tensor, stride_, ordered, line_bytes);
+      kToTensor ? square(ordered, line_bytes, tensor, stride_)
+                : square(tensor, stride_, ordered, line_bytes);
     }
     for (; left > 0; --left, tensor += stride_, ordered += kBytes) {
 #pragma GCC unroll 8
@@ -46,21 +46,11 @@ class LineCopy {
     kToTensor ? memcpy(tensor, ordered, kBytes) : memcpy(ordered, tensor, kBytes);
   }
 
-  // log2(kSide) perfect shuffles of the rows transpose them.
-  static CT_INLINE void transpose(const char* from, int64_t from_step, char* to, int64_t to_step) {
-    Row rows[kSide], next[kSide];
+  static CT_INLINE void square(const char* from, int64_t from_step, char* to, int64_t to_step) {
+    Row rows[kSide];
 #pragma GCC unroll 8
     for (int i = 0; i < kSide; ++i) rows[i] = load_raw<Row>(from + i * from_step);
-#pragma GCC unroll 3
-    for (int done = 1; done < kSide; done *= 2) {
-#pragma GCC unroll 4
-      for (int i = 0; i < kSide / 2; ++i) {
-        next[2 * i] = interleave<0>(rows[i], rows[i + kSide / 2]);
-        next[2 * i + 1] = interleave<1>(rows[i], rows[i + kSide / 2]);
-      }
-#pragma GCC unroll 8
-      for (int i = 0; i < kSide; ++i) rows[i] = next[i];
-    }
+    transpose(rows);
 #pragma GCC unroll 8
     for (int i = 0; i < kSide; ++i) store_raw(to + i * to_step, rows[i]);
   }

@@ -141,6 +141,22 @@ CT_INLINE V interleave(V a, V b) {
   return shuffle(a, b, [](int lane) { return kHalf * kCount / 2 + lane / 2 + lane % 2 * kCount; });
 }
 
+// log2(kSide) perfect shuffles of the rows transpose a square.
+template <class V, int kSide>
+CT_INLINE void transpose(V (&square)[kSide]) {
+#pragma GCC unroll 4
+  for (int round = 1; round < kSide; round *= 2) {
+    V next[kSide];
+#pragma GCC unroll 8
+    for (int i = 0; i < kSide / 2; ++i) {
+      next[2 * i] = interleave<0>(square[i], square[i + kSide / 2]);
+      next[2 * i + 1] = interleave<1>(square[i], square[i + kSide / 2]);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kSide; ++i) square[i] = next[i];
+  }
+}
+
 // Lane j of the result reduces vectors[j]: three operations a vector, against eight one by one.
 template <int kCount = kLanes, class Combine>
 CT_INLINE Floats reduce_each(const Floats* vectors, Combine combine) {

@@ -1,6 +1,7 @@
 // Storing a gradient in a window, and the dot products with its rows, in one pass.
 #include "cpu/prefetch.h"
 #include "cpu/selection.h"
+#include "cpu/simd_set.h"
 #include "cpu/wide_tile.h"
 
 namespace cuda_tools::CT_BACKEND {

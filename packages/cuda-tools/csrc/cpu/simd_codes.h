@@ -1,0 +1,128 @@
+// Between vectors and codes of a byte or a nibble.
+#pragma once
+
+#include "cpu/simd.h"
+
+namespace cuda_tools::CT_BACKEND {
+
+// kLanes bytes, extended as T is signed or not.
+template <class T>
+CT_INLINE Ints widen_bytes(const T* bytes) {
+#if defined(__AVX512F__)
+  const __m128i x = _mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes));
+  return Ints(std::is_signed_v<T> ? _mm512_cvtepi8_epi32(x) : _mm512_cvtepu8_epi32(x));
+#elif defined(__AVX2__)
+  const __m128i x = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(bytes));
+  return Ints(std::is_signed_v<T> ? _mm256_cvtepi8_epi32(x) : _mm256_cvtepu8_epi32(x));
+#elif defined(__SSE2__)
+  int word;
+  memcpy(&word, bytes, 4);
+  __m128i x = _mm_cvtsi32_si128(word);
+  x = _mm_unpacklo_epi8(x, x);
+  x = _mm_unpacklo_epi16(x, x);
+  return std::is_signed_v<T> ? Ints(x) >> 24 : Ints(Words(x) >> 24);
+#else
+  return Ints{bytes[0], bytes[1], bytes[2], bytes[3]};
+#endif
+}
+
+// Stores the low byte of each lane.
+CT_INLINE void store_low_bytes(void* target, Words x) {
+#if defined(__AVX512F__)
+  const __m128i bytes = _mm512_cvtepi32_epi8(__m512i(x));
+#elif defined(__AVX2__)
+  const __m128i shorts = __m128i(narrow_words(x & 0xFFu)), bytes = _mm_packus_epi16(shorts, shorts);
+#elif defined(__SSE2__)
+  const __m128i shorts = _mm_packs_epi32(__m128i(x & 0xFFu), __m128i{});
+  const __m128i bytes = _mm_packus_epi16(shorts, shorts);
+#else
+  typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
+  const Bytes bytes = __builtin_convertvector(x, Bytes);
+#endif
+  memcpy(target, &bytes, kLanes);
+}
+
+// The same for four vectors of values that T can hold, which share the narrowing steps.
+template <class T>
+CT_INLINE void store_low_bytes(T* target, const Words (&x)[4]) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m256i low = _mm256_packs_epi32(__m256i(x[0]), __m256i(x[1]));
+  const __m256i high = _mm256_packs_epi32(__m256i(x[2]), __m256i(x[3]));
+  const __m256i bytes = _mm256_permutevar8x32_epi32(
+      std::is_signed_v<T> ? _mm256_packs_epi16(low, high) : _mm256_packus_epi16(low, high),
+      _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+  memcpy(target, &bytes, sizeof bytes);
+#elif defined(__SSE2__) && !defined(__AVX2__)
+  const __m128i low = _mm_packs_epi32(__m128i(x[0]), __m128i(x[1]));
+  const __m128i high = _mm_packs_epi32(__m128i(x[2]), __m128i(x[3]));
+  const __m128i bytes =
+      std::is_signed_v<T> ? _mm_packs_epi16(low, high) : _mm_packus_epi16(low, high);
+  memcpy(target, &bytes, sizeof bytes);
+#else
+  for (int i = 0; i < 4; ++i) store_low_bytes(target + i * kLanes, x[i]);
+#endif
+}
+
+// kLanes codes from kLanes / 2 bytes, high nibble first. Bits above a code are unspecified.
+CT_INLINE Words unpack_nibbles(const uint8_t* bytes) {
+  uint64_t packed = 0;
+  memcpy(&packed, bytes, kLanes / 2);
+  const Words shifts = words_from([](int lane) { return (lane % 8 ^ 1) * 4; });
+#if defined(__AVX512F__)
+  const __m512i halves = __m512i(words_from([](int lane) { return lane / 8; }));
+  return Words(_mm512_permutexvar_epi32(halves, _mm512_set1_epi64(packed))) >> shifts;
+#elif defined(__SSE2__) && !defined(__AVX2__)
+  // SSE2 has no shift by lane, but a 16-bit multiplication can move each nibble to the top.
+  const Words factors = (Words{} + 4096u) >> shifts;
+  return Words(_mm_mullo_epi16(_mm_set1_epi32(int(packed)), __m128i(factors))) >> 12;
+#else
+  return (Words{} + static_cast<uint32_t>(packed)) >> shifts;
+#endif
+}
+
+// The inverse, for codes below 16.
+CT_INLINE void pack_nibbles(Words codes, uint8_t* bytes) {
+  typedef uint64_t Pairs __attribute__((vector_size(4 * kLanes)));
+  const Pairs pairs = Pairs(codes) << 4 | Pairs(codes) >> 32;
+#if defined(__AVX512F__)
+  _mm_storel_epi64(reinterpret_cast<__m128i*>(bytes), _mm512_cvtepi64_epi8(__m512i(pairs)));
+#elif defined(__AVX2__)
+  const __m256i order = _mm256_setr_epi32(0x80800800, 0, 0, 0, 0x08008080, 0, 0, 0);
+  const __m256i picked = _mm256_shuffle_epi8(__m256i(pairs), order);
+  const int word = _mm_cvtsi128_si32(
+      _mm_or_si128(_mm256_castsi256_si128(picked), _mm256_extracti128_si256(picked, 1)));
+  memcpy(bytes, &word, 4);
+#else
+  for (int pair = 0; pair < kLanes / 2; ++pair) bytes[pair] = static_cast<uint8_t>(pairs[pair]);
+#endif
+}
+
+// The same for four vectors, which can share the narrowing steps.
+CT_INLINE void pack_nibbles(const Words (&codes)[4], uint8_t* bytes) {
+#if defined(__AVX512F__)
+  const __m512i low = _mm512_packus_epi32(__m512i(codes[0]), __m512i(codes[1]));
+  const __m512i high = _mm512_packus_epi32(__m512i(codes[2]), __m512i(codes[3]));
+  const Words order = words_from([](int lane) { return lane % 4 * 4 + lane / 4; });
+  const __m512i all = _mm512_permutexvar_epi32(__m512i(order), _mm512_packus_epi16(low, high));
+  const __m512i pairs = _mm512_maddubs_epi16(all, _mm512_set1_epi16(0x0110));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(bytes), _mm512_cvtepi16_epi8(pairs));
+#elif defined(__AVX2__)
+  const __m256i low = _mm256_packus_epi32(__m256i(codes[0]), __m256i(codes[1]));
+  const __m256i high = _mm256_packus_epi32(__m256i(codes[2]), __m256i(codes[3]));
+  const __m256i pairs =
+      _mm256_maddubs_epi16(_mm256_packus_epi16(low, high), _mm256_set1_epi16(0x0110));
+  const __m256i packed = _mm256_packus_epi16(pairs, pairs);
+  _mm_storeu_si128(
+      reinterpret_cast<__m128i*>(bytes),
+      _mm_unpacklo_epi16(_mm256_castsi256_si128(packed), _mm256_extracti128_si256(packed, 1)));
+#elif defined(__SSE2__)
+  const __m128i all = _mm_packus_epi16(_mm_packs_epi32(__m128i(codes[0]), __m128i(codes[1])),
+                                       _mm_packs_epi32(__m128i(codes[2]), __m128i(codes[3])));
+  const __m128i pairs = _mm_srli_epi16(_mm_mullo_epi16(all, _mm_set1_epi16(0x1001)), 8);
+  _mm_storel_epi64(reinterpret_cast<__m128i*>(bytes), _mm_packus_epi16(pairs, pairs));
+#else
+  for (int i = 0; i < 4; ++i) pack_nibbles(codes[i], bytes + i * kLanes / 2);
+#endif
+}
+
+}  // namespace cuda_tools::CT_BACKEND
