@@ -19,13 +19,15 @@ from benchmarks import (
     bench_lkf,
     bench_mfac,
     bench_micro_adam,
+    sweep_codes,
+    sweep_first_order,
+    sweep_second_order,
 )
 from benchmarks.harness import Options
 from benchmarks.models import SHAPES
 
 BENCHMARKS = {
     "micro-adam": bench_micro_adam.step,
-    "micro-adam-options": bench_micro_adam.step_with_options,
     "eight-bit": bench_eight_bit.step,
     "galore": bench_galore.galore,
     "backward-memory": bench_galore.backward_memory,
@@ -37,6 +39,15 @@ BENCHMARKS = {
     "codecs": bench_compressors.codecs,
     "ddp-exchange": bench_compressors.exchange,
     "blocks": bench_blocks.blocks,
+    "sweep-steps": sweep_first_order.steps,
+    "sweep-options": sweep_first_order.variants,
+    "sweep-uses": sweep_first_order.uses,
+    "sweep-galore": sweep_first_order.galore,
+    "sweep-mfac": sweep_second_order.mfac,
+    "sweep-lkf": sweep_second_order.lkf,
+    "sweep-kfac": sweep_second_order.kfac,
+    "sweep-codecs": sweep_codes.codecs,
+    "sweep-blocks": sweep_codes.blocks,
 }
 
 

@@ -1,5 +1,7 @@
 """The building blocks of cuda-tools beside their plain-PyTorch counterparts."""
 
+from collections.abc import Callable
+
 import torch
 
 import cuda_tools as ct
@@ -18,16 +20,16 @@ def _plain_decode(coded: ct.Coded4, dtype: torch.dtype) -> torch.Tensor:
     return torch.cat([codes >> 4, codes & 15], dim=1).to(dtype).mul_((hi - lo) / 15).add_(lo)
 
 
-def _run(options: Options, dtype: torch.dtype) -> None:
-    length, size = 1 << (28 if options.device.type == "cuda" else 26), dtype.itemsize
-    x = torch.randn(length, dtype=dtype, device=options.device)
+def pairs_for(x: torch.Tensor) -> list[tuple[Contender, Callable[[], object]]]:
+    """Return each block and its counterpart, for a flat x of whole blocks."""
+    length, dtype, size = len(x), x.dtype, x.itemsize
     blocks, out, coded = x.view(-1, 4096), torch.zeros_like(x), ct.encode4(x)
     rows = ct.BlockSparseRows.zeros(length, 10, 0.01, dtype=dtype, device=x.device)
     for row in range(rows.count):
         ct.block_topk(x.roll(1000 * row), out=rows, row=row)
     offsets, values = rows.offsets.view(len(blocks), -1).long(), rows.values.view(len(blocks), -1)
     coded_size = size + 0.5 + 4 / 64
-    pairs = [
+    return [
         (
             Contender("block_topk", lambda: ct.block_topk(x, 0.01), size + 0.01 * (2 + size)),
             lambda: blocks.gather(1, blocks.abs().topk(41, sorted=False).indices),
@@ -46,10 +48,11 @@ def _run(options: Options, dtype: torch.dtype) -> None:
             lambda: _plain_decode(coded, dtype),
         ),
     ]
-    for ours, plain in pairs:
-        compare(f"{ours.name}, {dtype}", [ours, Contender("plain PyTorch", plain)], length, options)
 
 
 def blocks(options: Options) -> None:
+    length = 1 << (28 if options.device.type == "cuda" else 26)
     for dtype in options.dtypes:
-        _run(options, dtype)
+        for ours, plain in pairs_for(torch.randn(length, dtype=dtype, device=options.device)):
+            contenders = [ours, Contender("plain PyTorch", plain)]
+            compare(f"{ours.name}, {dtype}", contenders, length, options)

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import comm_compressors as cc
 from benchmarks.harness import Contender, Options, compare
-from benchmarks.models import SHAPES
+from benchmarks.models import SHAPES, hand_over
 from comm_compressors.parts import Layout, Part
 from cuda_tools import Sender
 
@@ -85,22 +85,9 @@ def codecs(options: Options) -> None:
         compare(title, contenders, LENGTH, options, refresh=refresh)
 
 
-class _Given(torch.autograd.Function):
-    """Hands each weight a ready gradient, so that a backward pass is all exchange."""
-
-    @staticmethod
-    def forward(ctx: object, gradients: list[torch.Tensor], *weights: torch.Tensor) -> torch.Tensor:
-        ctx.gradients = gradients
-        return torch.zeros(())
-
-    @staticmethod
-    def backward(ctx: object, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return None, *ctx.gradients
-
-
 class _Weights(torch.nn.ParameterList):
     def __call__(self, gradients: list[torch.Tensor]) -> torch.Tensor:
-        return _Given.apply(gradients, *self)
+        return hand_over(list(self), gradients)
 
 
 def _power_sgd(model: DistributedDataParallel) -> None:
@@ -147,9 +134,7 @@ def _report(times: dict[str, list[float]], sent: dict[str, float]) -> None:
         passes[name] - copying for name in ("float32 all-reduce", "PyTorch's PowerSGD, rank 1")
     )
     print(f"Without an exchange, a pass takes {1e3 * copying:.1f} ms")
-    print(
-        f"{'':28}{'pass ms':>8}{'exchange ms':>13}{'vs float32':>12}{'vs PowerSGD':>13}{'MB sent':>9}"
-    )
+    print(f"{'':28} pass ms  exchange ms  vs float32  vs PowerSGD  MB sent")
     for name, whole in passes.items():
         own, size = whole - copying, f"{sent[name] / 1e6:9.3f}" if name in sent else ""
         ratios = f"{plain / own:12.2f}{power / own:13.2f}"

@@ -18,14 +18,23 @@ from benchmarks.harness import Contender, Options, compare, peer
 from kfac_dist import KFACPreconditioner
 
 NETWORKS = {"ResNet-20": networks.resnet20, "transformer": networks.transformer}
+OTHER_NETWORKS = {
+    "ResNet-20, batch 8": networks.small_batch_resnet20,
+    "wide CNN": networks.wide_cnn,
+    "wide MLP": partial(networks.mlp, 1500, 3, 256),
+    "small MLP": partial(networks.mlp, 33, 8, 32),
+}
 EVERY_STEP = {"factor_update_steps": 1, "inv_update_steps": 1}
 
 
-def _training_step(
-    network: str, device: torch.device, attach: Callable[..., Any] | None
+def training_step(
+    network: str,
+    device: torch.device,
+    attach: Callable[..., Any] | None,
+    dtype: torch.dtype = torch.float32,
 ) -> Callable[[], None]:
     torch.manual_seed(0)
-    model, x, labels = (part.to(device) for part in NETWORKS[network]())
+    model, x, labels = (part.to(device) for part in (NETWORKS | OTHER_NETWORKS)[network]())
     optimizer, attached = torch.optim.SGD(model.parameters(), 1e-3, 0.9), attach and attach(model)
 
     def step() -> None:
@@ -35,7 +44,9 @@ def _training_step(
             attached.setup_loss_call(cross_entropy, attached.setup_model_call(model, x), labels)
             attached.forward_and_backward()
         else:
-            cross_entropy(model(x), labels).backward()
+            with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+                loss = cross_entropy(model(x), labels)
+            loss.backward()
             if attached:
                 attached.step()
         optimizer.step()
@@ -70,7 +81,7 @@ def step(options: Options) -> None:
             if asdl and method == "inverse":
                 attaching["ASDL"] = partial(_asdl, asdl, len(labels))
             contenders = [
-                Contender(name, _training_step(network, options.device, attach))
+                Contender(name, training_step(network, options.device, attach))
                 for name, attach in (attaching | {"SGD alone": None}).items()
             ]
             compare(
@@ -101,7 +112,7 @@ def _count_traffic(rank: int, store: str, with_peer: bool) -> None:
     for network in NETWORKS:
         for name, attach in attaching.items():
             intervals = partial(attach, factor_update_steps=1, inv_update_steps=10)
-            train = _training_step(network, torch.device("cpu"), intervals)
+            train = training_step(network, torch.device("cpu"), intervals)
             before = _loopback_bytes()
             for _ in range(10):
                 train()

@@ -23,8 +23,8 @@ def _filled(model: Model, name: str, m: int, *, sparse: bool, use_bf16: bool) ->
     return contender
 
 
-def _run(options: Options, name: str, m: int, *, sparse: bool, loud_share: float = 0) -> None:
-    model = Model(name, torch.float32, options.device, loud_share)
+def _run(options: Options, name: str, m: int, *, sparse: bool, gradients: str = "normal") -> None:
+    model = Model(name, torch.float32, options.device, gradients)
     contenders = [
         _filled(model, "SparseMFAC" if sparse else "DenseMFAC", m, sparse=sparse, use_bf16=False),
         _filled(model, "  use_bf16", m, sparse=sparse, use_bf16=True),
@@ -32,13 +32,13 @@ def _run(options: Options, name: str, m: int, *, sparse: bool, loud_share: float
     if options.slow_peers:
         plain = partial(PlainMFAC, m=m, k_init=0.01 if sparse else None)
         contenders.append(model.contender("plain PyTorch", plain))
-    title = f"{name}, m={m}" + (f", {loud_share:.0%} of the elements loud" if loud_share else "")
+    title = f"{name}, m={m}, {gradients} gradients"
     compare(title, contenders, model.elements, options, refresh=model.refresh)
 
 
 def step(options: Options) -> None:
     _run(options, "mlp-2m", 256, sparse=True)
-    _run(options, "mlp-2m", 256, sparse=True, loud_share=0.02)
+    _run(options, "mlp-2m", 256, sparse=True, gradients="loud")
     _run(options, "resnet18", 1024, sparse=True)
     _run(options, "mlp-2m", 256, sparse=False)
 

@@ -13,27 +13,18 @@ WINDOW = 10
 # Codes and bounds are read and written, the window is read, and one of its rows is written.
 STATE_TRAFFIC = 2 * (0.5 + 4 / 64) + 4 * (WINDOW + 1) * 0.01
 
-VARIANTS = {
-    "weight_decay=0.01": {"weight_decay": 0.01},
-    "quant_block_size=32": {"quant_block_size": 32},
-    "quant_block_size=100000": {"quant_block_size": 100000},
-    "k_init=0.05": {"k_init": 0.05},
-    "alpha=0.1": {"alpha": 0.1},
-}
 
-
-def _run(options: Options, variants: dict[str, dict[str, float]]) -> None:
+def step(options: Options) -> None:
     for name in options.models:
         for dtype in options.dtypes:
             model, size = Model(name, dtype, options.device), dtype.itemsize
             contenders = [
                 model.contender("MicroAdam", MicroAdam, 3 * size + STATE_TRAFFIC),
-                *(model.contender(f"  {k}", partial(MicroAdam, **v)) for k, v in variants.items()),
                 model.contender(
                     "AdamW(fused=True)", partial(torch.optim.AdamW, fused=True), 7 * size
                 ),
             ]
-            if options.slow_peers and not variants:
+            if options.slow_peers:
                 contenders.append(model.contender("plain PyTorch", PlainMicroAdam))
                 # It takes only contiguous bfloat16 gradients on a GPU.
                 fits = (
@@ -46,11 +37,3 @@ def _run(options: Options, variants: dict[str, dict[str, float]]) -> None:
             compare(
                 title, contenders, model.elements, options, refresh=model.refresh, warm_up=WINDOW
             )
-
-
-def step(options: Options) -> None:
-    _run(options, {})
-
-
-def step_with_options(options: Options) -> None:
-    _run(options, VARIANTS)

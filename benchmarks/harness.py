@@ -81,18 +81,18 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
     return max(itertools.accumulate((event.nbytes() for event in events), initial=0))
 
 
-def compare(
-    title: str,
+Times = dict[str, list[float]]
+
+
+def time_in_turns(
     contenders: Sequence[Contender],
-    elements: int,
     options: Options,
-    *,
     refresh: Callable[[], None] = lambda: None,
     warm_up: int = 2,
-) -> None:
-    """Print each contender's median time, and its time over the first one's in the same round."""
+) -> tuple[Times, Times]:
+    """Return each round's wall time, and the time that the device was busy."""
     device = options.device
-    wall: dict[str, list[float]] = {contender.name: [] for contender in contenders}
+    wall: Times = {contender.name: [] for contender in contenders}
     busy = {name: [] for name in wall} if device.type == "cuda" else wall
     for turn in range(-warm_up, options.rounds):
         for contender in contenders:
@@ -103,11 +103,30 @@ def compare(
             if turn >= 0 and device.type == "cuda":
                 refresh()
                 busy[contender.name].append(_gpu_seconds(contender.call))
+    return wall, busy
 
-    def timing(times: dict[str, list[float]], name: str) -> list[str]:
-        pairs = zip(times[name], times[contenders[0].name], strict=True)
-        ratio = statistics.median(theirs / ours for theirs, ours in pairs)
-        return [f"{1e3 * statistics.median(times[name]):.3f}", f"{ratio:.2f}"]
+
+def ratio(times: Times, name: str, base: str) -> float:
+    """Return the median of one contender's time over another's in the same round."""
+    return statistics.median(a / b for a, b in zip(times[name], times[base], strict=True))
+
+
+def compare(
+    title: str,
+    contenders: Sequence[Contender],
+    elements: int,
+    options: Options,
+    *,
+    refresh: Callable[[], None] = lambda: None,
+    warm_up: int = 2,
+) -> None:
+    """Print each contender's median time, and its time over the first one's."""
+    device = options.device
+    wall, busy = time_in_turns(contenders, options, refresh, warm_up)
+
+    def timing(times: Times, name: str) -> list[str]:
+        milliseconds = 1e3 * statistics.median(times[name])
+        return [f"{milliseconds:.3f}", f"{ratio(times, name, contenders[0].name):.2f}"]
 
     bandwidth = copy_bandwidth(device)
     header = ["", "ms", "ratio", *(["GPU ms", "ratio"] if busy is not wall else [])]

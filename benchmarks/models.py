@@ -22,6 +22,11 @@ def _llama(layers: int, width: int, hidden: int, key_width: int, vocabulary: int
     return [(vocabulary, width), *layer * layers, (width,)]
 
 
+def _vit(layers: int = 12, width: int = 768) -> Shapes:
+    patches = [(width, 3, 16, 16), (width,), (1, 1, width), (1, 197, width)]
+    return [*patches, *_gpt2(layers, width)[2:], (1000, width), (1000,)]
+
+
 def _resnet(convolutions: Shapes, features: int) -> Shapes:
     with_norms = (s for c in [(64, 3, 7, 7), *convolutions] for s in (c, c[:1], c[:1]))
     return [*with_norms, (1000, features), (1000,)]
@@ -53,7 +58,11 @@ SHAPES: dict[str, Shapes] = {
     "distilgpt2": _gpt2(6),
     "gpt2": _gpt2(12),
     "llama-1b": _llama(16, 2048, 8192, 512, 128256),
+    "llama-135m": _llama(30, 576, 1536, 192, 49152),
+    "llama-layers": _llama(2, 576, 1536, 192, 0)[1:],
+    "vit-base": _vit(),
     "resnet18": _resnet18(),
+    "resnet18-channels-last": _resnet18(),
     "resnet50": _resnet50(),
     "resnet50-channels-last": _resnet50(),
     "mlp-2m": [(511, 512), (511,)] * 8,
@@ -62,7 +71,42 @@ SHAPES: dict[str, Shapes] = {
     "small-potential": _layers((12, 24), (24, 24), (24, 1)),
     "2048x2048": [(2048, 2048)],
     "tiny-tensors": [(100 + n,) for n in range(1000)],
+    "tiny-matrices": [(64 + n % 32, 96) for n in range(200)],
+    "one-odd-tensor": [(9973, 10007)],
+    "small-odd-tensor": [(1999, 2003)],
 }
+
+# Each changes normal gradients, given as rows of 256, in place.
+GRADIENTS: dict[str, Callable[[torch.Tensor], object]] = {
+    "normal": lambda rows: None,
+    "loud": lambda rows: rows[:, :5].mul_(100),  # always the same 2% of the elements
+    "heavy-tailed": lambda rows: rows.mul_(torch.empty_like(rows).log_normal_(0, 2)),
+    "mostly zero": lambda rows: rows.mul_(torch.rand_like(rows[:, :1]) < 0.01),
+    # From 1e-15 to below float32's least subnormal, so that states hold such numbers too.
+    "vanishing": lambda rows: rows.mul_(10 ** torch.empty_like(rows[:, :1]).uniform_(-44, -13)),
+}
+
+
+def random_gradients(length: int, kind: str, device: torch.device) -> torch.Tensor:
+    values = torch.randn(length, device=device).mul_(0.01)
+    GRADIENTS[kind](values.unfold(0, 256, 256))
+    return values
+
+
+class _Given(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: object, gradients: list[torch.Tensor], *weights: torch.Tensor) -> torch.Tensor:
+        ctx.gradients = gradients
+        return torch.zeros(())
+
+    @staticmethod
+    def backward(ctx: object, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return None, *(gradient.detach() for gradient in ctx.gradients)  # taken without a copy
+
+
+def hand_over(weights: list[torch.Tensor], gradients: list[torch.Tensor]) -> torch.Tensor:
+    """Return a loss whose backward pass only gives each weight its ready gradient."""
+    return _Given.apply(gradients, *weights)
 
 
 def _bytes_in(value: object) -> int:
@@ -74,15 +118,12 @@ def _bytes_in(value: object) -> int:
 
 
 class Model:
-    """Parameters that all contenders share. Gradients are random windows of one random pool.
-
-    A `loud_share` of the elements, always the same ones, get gradients a hundred times as large.
-    """
+    """Parameters that all contenders share. Gradients are random windows of one random pool."""
 
     _SLACK = 1 << 20
 
     def __init__(
-        self, name: str, dtype: torch.dtype, device: torch.device, loud_share: float = 0
+        self, name: str, dtype: torch.dtype, device: torch.device, gradients: str = "normal"
     ) -> None:
         weights = [0.02 * torch.randn(shape, dtype=dtype, device=device) for shape in SHAPES[name]]
         if name.endswith("channels-last"):
@@ -91,8 +132,7 @@ class Model:
             ]
         self.parameters = [torch.nn.Parameter(weight) for weight in weights]
         self.elements = sum(weight.numel() for weight in weights)
-        self._pool = torch.randn(self.elements + self._SLACK, dtype=dtype, device=device).mul_(0.01)
-        self._pool.view(-1).unfold(0, 256, 256)[:, : round(256 * loud_share)] *= 100
+        self._pool = random_gradients(self.elements + self._SLACK, gradients, device).to(dtype)
         self._random = random.Random(0)
 
     def refresh(self) -> None:

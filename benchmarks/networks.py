@@ -34,6 +34,23 @@ def resnet20() -> tuple[nn.Module, torch.Tensor, torch.Tensor]:
     return model, torch.randn(64, 3, 32, 32), torch.randint(10, (64,))
 
 
+def small_batch_resnet20() -> tuple[nn.Module, torch.Tensor, torch.Tensor]:
+    model, x, labels = resnet20()
+    return model, x[:8], labels[:8]
+
+
+def wide_cnn() -> tuple[nn.Module, torch.Tensor, torch.Tensor]:
+    stem = nn.Conv2d(3, 48, 7, 4, 3), nn.ReLU(), nn.Conv2d(48, 130, 5, 2, 2), nn.ReLU()
+    head = nn.Conv2d(130, 500, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(500, 10)
+    model = nn.Sequential(*stem, _Residual(130, 130), *head)
+    return model, torch.randn(16, 3, 96, 96), torch.randint(10, (16,))
+
+
+def mlp(width: int, depth: int, batch: int) -> tuple[nn.Module, torch.Tensor, torch.Tensor]:
+    layers = (part for _ in range(depth) for part in (nn.Tanh(), nn.Linear(width, width)))
+    return nn.Sequential(*layers), torch.randn(batch, width), torch.randint(width, (batch,))
+
+
 class _Block(nn.Module):
     """Plain linear layers, as the other packages cannot watch `nn.MultiheadAttention`."""
 

@@ -34,5 +34,5 @@ for job in report tests memcheck racecheck synccheck; do
 done
 
 python -m benchmarks micro-adam eight-bit --device cuda --models gpt2 llama-1b --rounds 7
-python -m benchmarks micro-adam-options galore blocks mfac lkf kfac codecs --device cuda --models gpt2 --rounds 7
+python -m benchmarks sweep-options galore blocks mfac lkf kfac codecs --device cuda --models gpt2 --rounds 7
 exit $status
