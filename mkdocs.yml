@@ -3,6 +3,7 @@ site_dir: out/manual
 theme: readthedocs
 nav:
   - Which package: index.md
+  - frameworks.md
   - micro-adam:
       - eight-bit.md
       - micro-adam.md
