@@ -122,6 +122,7 @@ HOOKS: dict[str, Callable[[DistributedDataParallel], object]] = {
             "Half()": cc.Half(),
         }.items()
     },
+    "Half(), no feedback": partial(cc.compress_ddp, compressor=cc.Half(), error_feedback=False),
     "no exchange": _nothing,
 }
 

@@ -80,13 +80,9 @@ def _chosen_exchange(exchange: str, compressor: Compressor, ranks: int) -> str:
         raise ValueError("LowRank needs whole matrices, which the two_stage exchange cuts up")
     if exchange != "auto":
         return exchange
-    return (
-        "all_reduce"
-        if summable
-        else "two_stage"
-        if compressor.splits_well and ranks >= 4
-        else "all_gather"
-    )
+    if summable:
+        return "all_reduce"
+    return "two_stage" if compressor.splits_well and ranks >= 4 else "all_gather"
 
 
 class _Hook(Handle):

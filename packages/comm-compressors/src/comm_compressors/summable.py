@@ -54,12 +54,13 @@ class Half(Summable):
         return 1
 
     def rounds(self, part: Part, ranks: int, memory: Residual | None) -> Rounds:
-        corrected = (
-            part.values if part.residual is None else part.values.add_(part.residual[0][:-1])
-        )
-        share = torch.div(corrected, ranks, out=torch.empty_like(corrected, dtype=self.dtype))
-        if part.residual is not None:
-            torch.sub(corrected, share, alpha=ranks, out=part.residual[1][:-1])
+        # Step by step, as an operation on mixed dtypes would allocate a float32 copy.
+        if part.residual is None:
+            share = part.values.div_(ranks).to(self.dtype)
+        else:
+            corrected, error = part.values.add_(part.residual[0][:-1]), part.residual[1][:-1]
+            share = torch.div(corrected, ranks, out=error).to(self.dtype)
+            torch.sub(corrected, error.copy_(share), alpha=ranks, out=error)
         part.values.copy_((yield share))
 
 
