@@ -1,6 +1,7 @@
 site_name: Memory-saving and second-order PyTorch optimizers
 site_dir: out/manual
 theme: readthedocs
+extra_css: [tables.css]
 nav:
   - Which package: index.md
   - frameworks.md
@@ -34,5 +35,6 @@ plugins:
             show_source: false
             show_bases: false
             merge_init_into_class: true
+            show_signature_annotations: true
             separate_signature: true
             docstring_options: { warnings: false }

@@ -82,9 +82,10 @@ class TopK(Sparsifier):
 
     Ties go to the lower position.
 
-    >>> top = TopK(0.5)
-    >>> top.decompress(top.compress(torch.tensor([1.0, -3.0, 2.0, 2.0])))
-    tensor([ 0., -3.,  2.,  0.])
+    Examples:
+        >>> top = TopK(0.5)
+        >>> top.decompress(top.compress(torch.tensor([1.0, -3.0, 2.0, 2.0])))
+        tensor([ 0., -3.,  2.,  0.])
     """
 
     density: float | None = None

@@ -31,9 +31,11 @@ def _less_own(senders: list[Sender], own: Sender) -> list[Sender]:
 
 
 class DPSGD(Gossip):
-    """Decentralized parallel SGD (Lian et al., 2017), without compression::
+    """Decentralized parallel SGD (Lian et al., 2017), without compression.
 
-    send y;    x = sum_j W[i, j] * y_j
+    With y the weights after the wrapped optimizer's step::
+
+        send y;    x = sum_j W[i, j] * y_j
     """
 
     def __init__(
@@ -113,10 +115,12 @@ class Choco(_Consensus):
 
 
 class DeepSqueeze(_Consensus):
-    """DeepSqueeze (Tang et al., 2019), which compresses the weights with error feedback::
+    """DeepSqueeze (Tang et al., 2019), which compresses the weights with error feedback.
 
-    v = y + e;    q = C(v);    e = v - q;    send q
-    x = y + gamma * (sum_j W[i, j] * q_j - q)
+    With `consensus_stepsize` as gamma::
+
+        v = y + e;    q = C(v);    e = v - q;    send q
+        x = y + gamma * (sum_j W[i, j] * q_j - q)
     """
 
     def _default_stepsize(self, member: Member) -> float:
@@ -155,9 +159,12 @@ class _Estimating(Gossip):
 
 
 class DCD(_Estimating):
-    """Difference compression (Tang et al., 2018), for mild compression only::
+    """Difference compression (Tang et al., 2018), for mild compression only.
 
-    q = C(sum_j W[i, j] * xhat_j + (y - x) - x);    send q;    xhat_j = xhat_j + q_j;    x = xhat_i
+    The first step sends whole weights, as xhat. Then::
+
+        q = C(sum_j W[i, j] * xhat_j + (y - x) - x);    send q
+        xhat_j = xhat_j + q_j;    x = xhat_i
     """
 
     def _state_lengths(self, member: Member) -> dict[str, int]:

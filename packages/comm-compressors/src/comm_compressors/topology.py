@@ -43,8 +43,9 @@ def _named(name: str, n: int) -> list[torch.Tensor]:
 def from_edges(ranks: int, edges: Iterable[tuple[int, int]]) -> torch.Tensor:
     """Return the Metropolis weights of an undirected graph: 1 / (1 + the larger degree).
 
-    >>> from_edges(2, [(0, 1)]).tolist()
-    [[0.5, 0.5], [0.5, 0.5]]
+    Examples:
+        >>> from_edges(2, [(0, 1)]).tolist()
+        [[0.5, 0.5], [0.5, 0.5]]
     """
     linked = torch.zeros(ranks, ranks, dtype=torch.float64, device="cpu")
     for edge in edges:

@@ -14,8 +14,9 @@ def encode4(x: torch.Tensor, block_size: int = 64) -> Coded4:
     The bounds are the block's extremes, rounded outwards to bfloat16. Magnitudes are clamped to
     2**126. A block with a NaN or an infinity decodes to NaN throughout.
 
-    >>> decode4(encode4(torch.tensor([0.0, 1.2, 7.5, 15.0])))
-    tensor([ 0.,  1.,  8., 15.])
+    Examples:
+        >>> decode4(encode4(torch.tensor([0.0, 1.2, 7.5, 15.0])))
+        tensor([ 0.,  1.,  8., 15.])
     """
     checks.plain_tensor("x", x)
     block_size = checks.even_block_size("block_size", block_size)

@@ -17,8 +17,9 @@ def encode8(x: torch.Tensor, *, signed: bool = True, seed: int = 0) -> Coded8:
     magnitudes are all below 2**-100 becomes zeros. One with a NaN, an infinity or, if unsigned, a
     negative number decodes to NaN throughout.
 
-    >>> encode8(torch.tensor([4.0, -1.0, 0.0])).codes
-    tensor([127, -64,   0], dtype=torch.int8)
+    Examples:
+        >>> encode8(torch.tensor([4.0, -1.0, 0.0])).codes
+        tensor([127, -64,   0], dtype=torch.int8)
     """
     checks.plain_tensor("x", x)
     key = random_key(checks.seed(seed), 0, 0)

@@ -33,8 +33,9 @@ def eigh(matrices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
     In the kernel, a matrix that is not finite gives NaN.
 
-    >>> eigh(torch.tensor([[2.0, 1.0], [1.0, 2.0]]))[0]
-    tensor([1., 3.])
+    Examples:
+        >>> eigh(torch.tensor([[2.0, 1.0], [1.0, 2.0]]))[0]
+        tensor([1., 3.])
     """
     if not _has_kernel(matrices):
         values, vectors = torch.linalg.eigh(matrices)
@@ -61,8 +62,9 @@ def _invert_packed(matrix: torch.Tensor, triangle: torch.Tensor) -> None:
 def spd_inverse(matrices: torch.Tensor) -> torch.Tensor:
     """Return the inverses of symmetric matrices, or NaN in those that are not positive definite.
 
-    >>> spd_inverse(torch.tensor([[4.0]]))
-    tensor([[0.2500]])
+    Examples:
+        >>> spd_inverse(torch.tensor([[4.0]]))
+        tensor([[0.2500]])
     """
     if not _has_kernel(matrices):
         return _by_cholesky(matrices)

@@ -17,9 +17,10 @@ def packed_matvec(
 ) -> torch.Tensor:
     """Return (Q - U^T U) x for a contiguous float64 x, reading each stored entry once.
 
-    >>> packed = PackedSymmetric(torch.tensor([1.0, 2.0, 3.0]).double(), [(0, 2)], 2)
-    >>> packed_matvec(packed, torch.tensor([1.0, 10.0]).double()).tolist()
-    [21.0, 32.0]
+    Examples:
+        >>> packed = PackedSymmetric(torch.tensor([1.0, 2.0, 3.0]).double(), [(0, 2)], 2)
+        >>> packed_matvec(packed, torch.tensor([1.0, 10.0]).double()).tolist()
+        [21.0, 32.0]
     """
     out = torch.zeros_like(x)
     low_rank = x.new_empty(0, packed.length) if low_rank is None else low_rank

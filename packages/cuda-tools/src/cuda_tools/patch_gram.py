@@ -74,8 +74,9 @@ def add_patch_gram(
     [group, triangle] in float32 or float64, with the channels cut into that many groups. On a CPU,
     one float32 group has a kernel that forms no patches. All else goes through matrix products.
 
-    >>> add_patch_gram(torch.tensor([[[[1.0, 2.0, 3.0]]]]), Patches((1, 2)), torch.zeros(1, 3))
-    tensor([[ 5.,  8., 13.]])
+    Examples:
+        >>> add_patch_gram(torch.tensor([[[[1.0, 2.0, 3.0]]]]), Patches((1, 2)), torch.zeros(1, 3))
+        tensor([[ 5.,  8., 13.]])
     """
     checks.float_tensor("images", images, checks.ALL_FLOAT_DTYPES)
     checks.float_tensor("out", out, checks.WIDE_FLOAT_DTYPES)

@@ -26,8 +26,9 @@ def block_topk(
     Equal magnitudes go to the lower position, and NaN ranks above infinity. The result is one new
     row in the dtype of `x`. Given `out` in place of `density`, its row `row` is overwritten.
 
-    >>> block_topk(torch.tensor([1.0, -5.0, 2.0, 0.0, 3.0, 3.0]), 0.25, block_size=4).positions()
-    tensor([[1, 4]])
+    Examples:
+        >>> block_topk(torch.tensor([1.0, -5, 2, 0, 3, 3]), 0.25, block_size=4).positions()
+        tensor([[1, 4]])
     """
     checks.plain_tensor("x", x)
     if out is None:

@@ -17,8 +17,9 @@ def map_on_threads(function: Callable[[Job], Result], jobs: Sequence[Job]) -> li
     CPU operations inside run on their one thread, which suits decompositions: they scale badly. No
     setting changes, and thread-local modes such as `no_grad` do not carry over.
 
-    >>> map_on_threads(abs, [-1, 2, -3])
-    [1, 2, 3]
+    Examples:
+        >>> map_on_threads(abs, [-1, 2, -3])
+        [1, 2, 3]
     """
     results: dict[int, Result] = {}
     errors: list[BaseException] = []

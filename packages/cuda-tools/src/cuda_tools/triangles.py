@@ -15,8 +15,9 @@ def pack_triangle(
 ) -> torch.Tensor:
     """Return `weight` times the triangles of [..., n, n] matrices, or add that to `add_to`.
 
-    >>> pack_triangle(torch.tensor([[1.0, 2.0], [2.0, 3.0]]))
-    tensor([1., 2., 3.])
+    Examples:
+        >>> pack_triangle(torch.tensor([[1.0, 2.0], [2.0, 3.0]]))
+        tensor([1., 2., 3.])
     """
     checks.float_tensor("matrices", matrices, checks.WIDE_FLOAT_DTYPES)
     if add_to is None:

@@ -23,10 +23,11 @@ def place(
 ) -> list[list[int]]:
     """Return an owner for each matrix size. A unit's matrices go to one team, or to one rank.
 
-    >>> place([[10, 2], [9, 9], [3, 3]], ranks=2, workers=2, strategy="compute", colocate=False)
-    [[0, 0], [1, 1], [0, 0]]
-    >>> place([[10, 2], [9, 9], [3, 3]], ranks=4, workers=2, strategy="compute", colocate=False)
-    [[1, 3], [0, 2], [3, 3]]
+    Examples:
+        >>> place([[10, 2], [9, 9], [3, 3]], ranks=2, workers=2, strategy="compute", colocate=False)
+        [[0, 0], [1, 1], [0, 0]]
+        >>> place([[10, 2], [9, 9], [3, 3]], ranks=4, workers=2, strategy="compute", colocate=False)
+        [[1, 3], [0, 2], [3, 3]]
     """
     power, largest_first = STRATEGIES[strategy]
     teams = ranks // workers

@@ -63,12 +63,13 @@ class KFACPreconditioner:
         symmetry_aware, update_factors_in_hook: Accepted for kfac-pytorch's sake. They never change
             results there, and do nothing here.
 
-    >>> layer = nn.Linear(1, 1, bias=False)
-    >>> kfac = KFACPreconditioner(layer, damping=1, factor_decay=0, kl_clip=None)
-    >>> layer(torch.tensor([[2.0]])).sum().backward()
-    >>> kfac.step()
-    >>> layer.weight.grad
-    tensor([[0.4000]])
+    Examples:
+        >>> layer = nn.Linear(1, 1, bias=False)
+        >>> kfac = KFACPreconditioner(layer, damping=1, factor_decay=0, kl_clip=None)
+        >>> layer(torch.tensor([[2.0]])).sum().backward()
+        >>> kfac.step()
+        >>> layer.weight.grad
+        tensor([[0.4000]])
     """
 
     format_version = 1

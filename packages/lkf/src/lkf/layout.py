@@ -19,8 +19,9 @@ def _runs(lengths: Sequence[int], block_size: int) -> list[int]:
 def block_sizes(lengths: Sequence[int], block_size: int) -> list[int]:
     """Join tensors into runs of at most `block_size`, and cut longer ones, remainder last.
 
-    >>> block_sizes([6, 3, 1, 35, 2], 16)
-    [10, 16, 16, 3, 2]
+    Examples:
+        >>> block_sizes([6, 3, 1, 35, 2], 16)
+        [10, 16, 16, 3, 2]
     """
     runs = _runs(lengths, block_size)
     return [min(block_size, run - start) for run in runs for start in range(0, run, block_size)]

@@ -69,11 +69,12 @@ class LKFOptimizer(cuda_tools.CheckedOptimizer[Settings]):
         seed: Keys the stochastic rounding of bfloat16 weights, and the wrapper's choice of atoms.
         process_group: The ranks that average h and e and share out the blocks; all, by default.
 
-    >>> weight = torch.nn.Parameter(torch.zeros(1))
-    >>> optimizer = LKFOptimizer([weight], kalman_lambda=1)
-    >>> optimizer.update(3 * weight, torch.tensor([10.0]))
-    >>> weight.item()
-    3.0
+    Examples:
+        >>> weight = torch.nn.Parameter(torch.zeros(1))
+        >>> optimizer = LKFOptimizer([weight], kalman_lambda=1)
+        >>> optimizer.update(3 * weight, torch.tensor([10.0]))
+        >>> weight.item()
+        3.0
     """
 
     format_version = 1

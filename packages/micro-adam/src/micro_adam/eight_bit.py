@@ -47,13 +47,14 @@ class AdamW8bit(Adam8bit):
         m = beta1 * m + (1 - beta1) * g;    v = beta2 * v + (1 - beta2) * g^2
         w = (1 - lr * weight_decay) * w - lr * m / (1 - beta1^t) / (sqrt(v / (1 - beta2^t)) + eps)
 
-    >>> import torch
-    >>> weight = torch.nn.Parameter(torch.zeros(1024, 1024))
-    >>> optimizer = AdamW8bit([weight])
-    >>> weight.grad = torch.ones_like(weight)
-    >>> optimizer.step()
-    >>> optimizer.memory_usage()
-    {'codes': 2097152, 'scales': 32768}
+    Examples:
+        >>> import torch
+        >>> weight = torch.nn.Parameter(torch.zeros(1024, 1024))
+        >>> optimizer = AdamW8bit([weight])
+        >>> weight.grad = torch.ones_like(weight)
+        >>> optimizer.step()
+        >>> optimizer.memory_usage()
+        {'codes': 2097152, 'scales': 32768}
     """
 
     decoupled_decay = True

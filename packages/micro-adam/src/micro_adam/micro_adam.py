@@ -38,12 +38,13 @@ class MicroAdam(cuda_tools.KernelOptimizer[MicroAdamSettings]):
             count on average, or to nearest.
         seed: Keys the stochastic rounding. Data-parallel replicas must use the same one.
 
-    >>> weight = torch.nn.Parameter(torch.zeros(4))
-    >>> optimizer = MicroAdam([weight], lr=0.1, k_init=0.25)
-    >>> weight.grad = torch.tensor([1.0, -3.0, 2.0, 0.0])
-    >>> optimizer.step()
-    >>> weight.detach()
-    tensor([0.0000, 0.1000, 0.0000, 0.0000])
+    Examples:
+        >>> weight = torch.nn.Parameter(torch.zeros(4))
+        >>> optimizer = MicroAdam([weight], lr=0.1, k_init=0.25)
+        >>> weight.grad = torch.tensor([1.0, -3.0, 2.0, 0.0])
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([0.0000, 0.1000, 0.0000, 0.0000])
     """
 
     format_version = 1

@@ -19,11 +19,12 @@ class InverseFisher:
     `damp` may be assigned at any time. Vectors may have any shape and floating dtype, which their
     results keep, and are not changed.
 
-    >>> fisher = InverseFisher(d=2, m=1, damp=1.0)
-    >>> fisher.precondition(torch.tensor([2.0, 0.0]))
-    tensor([0.4000, 0.0000])
-    >>> fisher.solve(torch.tensor([1.0, 1.0]))
-    tensor([0.2000, 1.0000])
+    Examples:
+        >>> fisher = InverseFisher(d=2, m=1, damp=1.0)
+        >>> fisher.precondition(torch.tensor([2.0, 0.0]))
+        tensor([0.4000, 0.0000])
+        >>> fisher.solve(torch.tensor([1.0, 1.0]))
+        tensor([0.2000, 1.0000])
     """
 
     format_version = 1

@@ -24,12 +24,13 @@ class DenseMFAC(WindowOptimizer):
         stochastic_rounding: Whether bfloat16 weights round stochastically, or to nearest.
         seed: Keys the stochastic rounding. Data-parallel replicas must use the same one.
 
-    >>> weight = torch.nn.Parameter(torch.zeros(2))
-    >>> optimizer = DenseMFAC([weight], lr=1, damp=1, m=1)
-    >>> weight.grad = torch.tensor([2.0, 0.0])
-    >>> optimizer.step()
-    >>> weight.detach()
-    tensor([-0.4000,  0.0000])
+    Examples:
+        >>> weight = torch.nn.Parameter(torch.zeros(2))
+        >>> optimizer = DenseMFAC([weight], lr=1, damp=1, m=1)
+        >>> weight.grad = torch.tensor([2.0, 0.0])
+        >>> optimizer.step()
+        >>> weight.detach()
+        tensor([-0.4000,  0.0000])
     """
 
     sparse = False
