@@ -73,8 +73,8 @@ if(CUDA_TOOLS_EMULATION)
   target_include_directories(emulated PRIVATE emulation)
   target_compile_options(emulated PRIVATE -O1 -fno-strict-aliasing -Wno-unknown-pragmas)
   target_compile_definitions(_core PRIVATE CT_WITH_EMULATION)
-  if(with_cuda)
-    # Development builds treat a register spill as an error.
+  if(with_cuda AND architectures STREQUAL "90")
+    # The kernels are tuned for sm_90, so development builds for it treat a spill as an error.
     target_compile_options(gpu PRIVATE
       "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills,--warning-as-error>")
   endif()
