@@ -103,16 +103,18 @@ def test_a_non_finite_element_counts_as_zero_and_is_reported(make, real_device, 
 def test_small_changes_to_bfloat16_weights_count_on_average(make, real_device, cause):
     if cause == "update" and make.func in (DenseMFAC, SparseMFAC):
         pytest.skip("M-FAC's step shrinks as the gradient grows; its own tests use a smaller one")
+    # Signs of an image from both sides spread over all weights, whose mean would drown in noise.
+    lr = 1e-2 if cause == "update" and make.keywords.get("proj_type") == "full" else 1e-4
 
-    def moved(dtype, **options):
+    def moved(dtype, lr=1e-4, **options):
         weight = torch.nn.Parameter(torch.ones(200, 500, dtype=dtype, device=real_device))
-        optimizer = make([weight], lr=1e-4, weight_decay=float(cause == "decay"), **options)
+        optimizer = make([weight], lr=lr, weight_decay=float(cause == "decay"), **options)
         weight.grad = torch.full_like(weight, float(cause == "update"))
         for _ in range(50):
             optimizer.step()
         return 1 - weight.double().mean().item()
 
-    assert moved(torch.bfloat16) == pytest.approx(moved(torch.float32), rel=0.05)
+    assert moved(torch.bfloat16, lr) == pytest.approx(moved(torch.float32, lr), rel=0.05)
     assert moved(torch.bfloat16, stochastic_rounding=False) == 0
 
 

@@ -31,12 +31,12 @@ def test_the_best_level_is_the_one_that_pytorch_finds():
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_kernels_use_pytorchs_threads():
     code = """
-import os, cuda_tools, torch
+import os, re, cuda_tools, torch
 torch.set_num_threads(3)
 x = torch.ones(1 << 22) + 1
 before = len(os.listdir("/proc/self/task"))
 cuda_tools.encode4(x)
-runtimes = {line.split()[-1] for line in open("/proc/self/maps") if "libgomp" in line}
+runtimes = set(re.findall("/.*/lib[gi]?omp.*", open("/proc/self/maps").read()))
 print(len(os.listdir("/proc/self/task")) - before, len(runtimes))
 """
     assert python(code).stdout.split() == ["0", "1"]
