@@ -17,11 +17,15 @@ def entries_per_row(length: int, density: float, block_size: int) -> int:
     return whole * math.ceil(block_size * density) + math.ceil(rest * density)
 
 
-def _check_sizes(length: int, count: int, density: float, block_size: int) -> None:
-    checks.integer("length", length, 0, 1 << 62)
-    checks.integer("count", count, 1, 1 << 30)
-    checks.density("density", density)
-    checks.integer("block_size", block_size, 1, checks.MAX_BLOCK_SIZE)
+def _checked_sizes(
+    length: int, count: int, density: float, block_size: int
+) -> tuple[int, int, float, int]:
+    return (
+        checks.integer("length", length, 0, 1 << 62),
+        checks.integer("count", count, 1, 1 << 30),
+        checks.density("density", density),
+        checks.integer("block_size", block_size, 1, checks.MAX_BLOCK_SIZE),
+    )
 
 
 class _BlockedRows:
@@ -32,7 +36,7 @@ class _BlockedRows:
     block_size: int
 
     def __post_init__(self) -> None:
-        _check_sizes(self.length, self.count, self.density, self.block_size)
+        _checked_sizes(self.length, self.count, self.density, self.block_size)
 
     def by_block(self, entries: torch.Tensor) -> list[tuple[int, int, torch.Tensor]]:
         """View `offsets` or `values` as [block, row, entry]: the whole blocks, then a short one.
@@ -88,7 +92,7 @@ class BlockSparseRows(_BlockedRows):
         device: torch.device | str | None = None,
     ) -> "BlockSparseRows":
         """Return rows that have not been written."""
-        _check_sizes(length, count, density, block_size)
+        length, count, density, block_size = _checked_sizes(length, count, density, block_size)
         entries = count * entries_per_row(length, density, block_size)
         offsets = torch.zeros(entries, dtype=torch.int16, device=device)
         return cls(
