@@ -12,7 +12,7 @@ constexpr int kBlockLength = 8 * kCode8Block;
 
 struct Tiles {
   alignas(64) float gradient[kBlockLength], weight[kBlockLength], staging[kBlockLength];
-  alignas(64) float states[kMaxStates][kBlockLength + 272];
+  alignas(64) float states[kMaxStates][kBlockLength];
 };
 
 // A block's gradient and weights as float32, and where the new weights go.

@@ -133,7 +133,14 @@ def is_not_finite(tensor: torch.Tensor) -> torch.Tensor:
     return (least - least).add_(most - most).isnan()
 
 
+def all_finite(*tensors: torch.Tensor) -> bool:
+    """Return whether no tensor holds a NaN or an infinity. This waits for a GPU."""
+    return all(
+        math.isfinite(end) for tensor in tensors if tensor.numel() for end in tensor.aminmax()
+    )
+
+
 def finite(name: str, tensor: torch.Tensor) -> None:
     """Raise if a tensor holds a NaN or an infinity. This waits for a GPU."""
-    if tensor.numel() and not all(map(math.isfinite, tensor.aminmax())):
+    if not all_finite(tensor):
         raise ValueError(f"{name} holds a NaN or an infinity")

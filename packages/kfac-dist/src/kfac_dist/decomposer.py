@@ -68,7 +68,7 @@ class Decomposer:
         whole = Decomposition(
             [b for p in parts for b in p.blocks], torch.cat(values, 1) if values else None
         )
-        if decomposition.all_finite(*whole.tensors):
+        if cuda_tools.checks.all_finite(*whole.tensors):
             self.held[factor] = whole
             return
         cause = f" ({self._errors.pop(factor)})" if factor in self._errors else ""

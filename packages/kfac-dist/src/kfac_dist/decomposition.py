@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 
 import cuda_tools
+from cuda_tools.checks import all_finite
 
 _JITTER = 1e-6
 
@@ -34,10 +34,6 @@ class Decomposition(NamedTuple):
     def to(self, target: torch.device | torch.dtype, *, copy: bool = False) -> "Decomposition":
         values = None if self.values is None else self.values.to(target, copy=copy)
         return Decomposition([block.to(target, copy=copy) for block in self.blocks], values)
-
-
-def all_finite(*tensors: torch.Tensor) -> bool:
-    return all(math.isfinite(tensor.sum()) for tensor in tensors)
 
 
 def _shifted(matrices: torch.Tensor, shift: torch.Tensor) -> torch.Tensor:
