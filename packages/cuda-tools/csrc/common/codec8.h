@@ -14,13 +14,15 @@ namespace cuda_tools {
 
 constexpr int kCode8Block = 256;
 
-// A block with a smaller scale is stored as zeros, and no root is taken of anything smaller. So
-// roots and inverses need no special cases, which on a GPU would be branches.
-constexpr float kNegligible = 0x1p-100f;
+// A block with a smaller scale is stored as zeros, and no root counts as smaller than this one's.
+// So roots and inverses need no special cases, which on a GPU would be branches.
+constexpr float kNegligible = 0x1p-100f, kNegligibleRoot = 0x1p-50f;
 
+// Below kNegligible, the result is anything up to that number's root.
 template <class F>
-CT_INLINE F floored_sqrt(F x) {
-  return Lanes<F>::sqrt_of_normal(greater(x, splat<F>(kNegligible)));
+CT_INLINE F coarse_sqrt(F x) {
+  if constexpr (std::is_same_v<F, float>) x = greater(x, kNegligible);
+  return Lanes<F>::sqrt_of_normal(x);
 }
 
 // Signed codes from 1/2 up to this round stochastically. Rounded to nearest, a small code would
@@ -33,8 +35,10 @@ using Code8 = std::conditional_t<kSigned, int8_t, uint8_t>;
 // What the encoder takes in place of x. Rules that divide by a root have computed it already.
 template <bool kSigned, class F>
 CT_INLINE F encoder_input(F x) {
-  const F root = floored_sqrt(x);
-  return kSigned ? x : x > 0.0f ? root : F{};
+  if constexpr (kSigned) return x;
+  const F root = coarse_sqrt(x);
+  if constexpr (std::is_same_v<F, float>) return x > 0.0f ? root : 0.0f;
+  return root;
 }
 
 template <bool kSigned>
@@ -50,35 +54,39 @@ struct Decoder8 {
   }
 };
 
-template <bool kSigned>
+// What `code_of` needs to know of a block. With vectors for F, each lane is a block.
+template <class F>
 struct Scale8 {
-  float scale, factor;
+  F scale, factor;
+  F least;  // of a non-negative input times `factor`, so that its code is at least 1
 
-  // `most` is the greatest `magnitude` in the block.
-  CT_INLINE explicit Scale8(int32_t most) {
-    const float largest = bit_cast<float>(most);
-    scale = largest < kNegligible ? 0.0f : largest;
-    const float divisor = kSigned ? scale : floored_sqrt(scale);
-    factor = scale > 0.0f ? (kSigned ? 16129.0f : 65025.0f) / divisor : 0.0f;
+  // From the greatest magnitude in the block.
+  template <bool kSigned>
+  static CT_INLINE Scale8 of(F largest) {
+    const F scale = largest < kNegligible ? F{} : largest;
+    const F divisor = kSigned ? scale : coarse_sqrt(scale);
+    const F factor = scale > 0.0f ? (kSigned ? 16129.0f : 65025.0f) / divisor : F{};
+    const F least = greater(factor * kNegligibleRoot, splat<F>(1.0f));
+    return {scale, factor, scale > 0.0f ? least : splat<F>(kNegligible)};
   }
 };
 
-// The code is the result's low byte. `factor` is from `Scale8`.
+// The code of a float is the result's low byte. Those of a vector are yet to be saturated.
 template <bool kSigned, class F>
-CT_INLINE Bits<F> code_of(F input, float factor, F uniform) {
+CT_INLINE Bits<F> code_of(F input, const Scale8<float>& scale, F uniform) {
   if constexpr (kSigned) {
-    const F scaled = absolute(input) * factor;
+    const F scaled = absolute(input) * scale.factor;
     // One signed comparison for both ends, which need not wait for the root.
     const uint32_t shift = 0x80000000u - bits_of(0.25f);
     const int32_t end = bit_cast<int32_t>(bits_of(kDitheredBelow * kDitheredBelow) + shift);
     const auto shifted = bit_cast<typename Lanes<F>::Signed>(bits_of(scaled) + shift);
     const F offset = shifted < end ? uniform : splat<F>(0.5f);
-    return Lanes<F>::signed_like(input, Lanes<F>::floor_small(floored_sqrt(scaled) + offset));
+    return Lanes<F>::signed_like(input, Lanes<F>::floor_small(coarse_sqrt(scaled) + offset));
   } else {
-    const F scaled = input * factor;  // zero, or above kNegligible
-    const F root = Lanes<F>::sqrt_of_normal(scaled);
-    const F rounded = lesser(greater(root + uniform, splat<F>(1.0f)), splat<F>(255.0f));
-    return Lanes<F>::floor_small(scaled > 0.0f ? rounded : F{});
+    const F scaled = Lanes<F>::at_least(input * scale.factor, scale.least);
+    F code = Lanes<F>::sqrt_of_normal(scaled) + uniform;
+    if constexpr (std::is_same_v<F, float>) code = lesser(code, 255.0f);
+    return Lanes<F>::if_positive(input, Lanes<F>::floor_small(code));
   }
 }
 

@@ -63,6 +63,9 @@ struct Lanes<float> {
   static CT_INLINE float fma(float a, float b, float c) { return fmaf(a, b, c); }
   static CT_INLINE float sqrt(float x) { return sqrtf(x); }
 
+  // For a positive `floor`.
+  static CT_INLINE float at_least(float x, float floor) { return greater(x, floor); }
+
   // The correctly rounded root of a finite x >= 2^-100, which needs no special cases.
   static CT_INLINE float sqrt_of_normal(float x) {
 #ifdef __CUDA_ARCH__
@@ -101,6 +104,11 @@ struct Lanes<float> {
   // The integer with the sign of x. It must be zero if x is.
   static CT_INLINE uint32_t signed_like(float x, uint32_t integer) {
     return x < 0.0f ? -integer : integer;
+  }
+
+  // The integer if x is positive, and else zero or less.
+  static CT_INLINE uint32_t if_positive(float x, uint32_t integer) {
+    return x > 0.0f ? integer : 0;
   }
 
   static CT_INLINE float from_nibble(uint32_t code) {

@@ -27,12 +27,6 @@ class RandomBits {
   CT_INLINE void skip(uint32_t positions) { x_ += positions * kSpread; }
   CT_INLINE U sixteen() const { return (x_ ^ x_ >> 15) * 0x2C1B3C6Du >> 16; }
 
-  // The same bits as a fraction in [0, 1).
-  template <class F>
-  CT_INLINE F fraction() const {
-    return bit_cast<F>(sixteen() | 0x43000000u) - 0x1p7f;
-  }
-
  private:
   static constexpr uint32_t kSpread = 0x9E3779B1u;
   U x_;
@@ -43,9 +37,15 @@ CT_INLINE U random_bits16(uint32_t key, U position) {
   return RandomBits<U>(key, position).sixteen();
 }
 
+// Sixteen bits as a fraction in [0, 1).
+template <class F>
+CT_INLINE F fraction_of(Bits<F> sixteen) {
+  return bit_cast<F>(sixteen | 0x43000000u) - 0x1p7f;
+}
+
 template <class F>
 CT_INLINE F random_fraction(uint32_t key, Bits<F> position) {
-  return RandomBits<Bits<F>>(key, position).template fraction<F>();
+  return fraction_of<F>(random_bits16(key, position));
 }
 
 }  // namespace cuda_tools

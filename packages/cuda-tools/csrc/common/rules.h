@@ -1,8 +1,8 @@
 // Element-wise update rules. One kernel serves them all, with float32 or 8-bit state.
 //
 // A rule is a struct of float coefficients, which cuda_tools/rules.py computes for each step in the
-// same order. `apply` advances the states and returns the direction d of w <- w - lr d. Bit i of
-// kNonNegative marks a state that cannot be negative.
+// same order. `advance` moves the states on. From its result and their roots, `direction` gives the
+// d of w <- w - lr d. Bit i of kNonNegative marks a state that cannot be negative.
 #pragma once
 
 #include "codec8.h"
@@ -16,11 +16,10 @@ struct StateValue {
 
   CT_INLINE F set(F x) { return encoded = value = x; }
 
-  // Returns the root, which is at least 2^-50 and so can be divided by.
-  CT_INLINE F set_non_negative(F x) {
-    encoded = encoder_input<false>(value = x);
-    return floored_sqrt(x);
-  }
+  CT_INLINE void set_non_negative(F x) { encoded = encoder_input<false>(value = x); }
+
+  // Of a non-negative state. It is at least 2^-50, and so can be divided by.
+  CT_INLINE F root() const { return Lanes<F>::at_least(encoded, kNegligibleRoot); }
 };
 
 template <class F>
@@ -28,11 +27,19 @@ CT_INLINE F ratio(F numerator, F denominator) {
   return numerator * Lanes<F>::invert_normal(denominator);
 }
 
-struct Descent {
+// For rules whose `advance` returns the direction itself.
+struct DirectRule {
+  template <class F>
+  CT_INLINE F direction(F advanced, const StateValue<F>*) const {
+    return advanced;
+  }
+};
+
+struct Descent : DirectRule {
   static constexpr int kStates = 0, kNonNegative = 0;
 
   template <class F>
-  CT_INLINE F apply(F g, StateValue<F>*) const {
+  CT_INLINE F advance(F g, StateValue<F>*) const {
     return g;
   }
 };
@@ -43,20 +50,25 @@ struct Adam {
   float beta1, gain1, beta2, gain2, correction, eps;
 
   template <class F>
-  CT_INLINE F apply(F g, StateValue<F>* s) const {
-    const F first = s[0].set(s[0].value * beta1 + g * gain1);
-    F root = s[1].set_non_negative(s[1].value * beta2 + g * g * gain2);
-    if constexpr (kAmsGrad) root = s[2].set_non_negative(greater(s[2].value, s[1].value));
-    return ratio(first * correction, root + eps);
+  CT_INLINE F advance(F g, StateValue<F>* s) const {
+    s[0].set(s[0].value * beta1 + g * gain1);
+    s[1].set_non_negative(s[1].value * beta2 + g * g * gain2);
+    if constexpr (kAmsGrad) s[2].set_non_negative(greater(s[2].value, s[1].value));
+    return s[0].value;
+  }
+
+  template <class F>
+  CT_INLINE F direction(F first, const StateValue<F>* s) const {
+    return ratio(first * correction, s[kStates - 1].root() + eps);
   }
 };
 
-struct Momentum {
+struct Momentum : DirectRule {
   static constexpr int kStates = 1, kNonNegative = 0;
   float momentum, gain, gradient_share, buffer_share;
 
   template <class F>
-  CT_INLINE F apply(F g, StateValue<F>* s) const {
+  CT_INLINE F advance(F g, StateValue<F>* s) const {
     return s[0].set(s[0].value * momentum + g * gain) * buffer_share + g * gradient_share;
   }
 };
@@ -68,16 +80,21 @@ struct RmsProp {
   float alpha, gain, eps, momentum;
 
   template <class F>
-  CT_INLINE F apply(F g, StateValue<F>* s) const {
+  CT_INLINE F advance(F g, StateValue<F>* s) const {
     F square = g * g;
     if constexpr (kCentered) {
       const F deviation = g - s[1].value;
       s[1].set(s[1].value + deviation * gain);
       square = deviation * deviation * alpha;
     }
-    const F direction = ratio(g, s[0].set_non_negative(s[0].value * alpha + square * gain) + eps);
-    if constexpr (!kMomentum) return direction;
-    return s[kStates - 1].set(s[kStates - 1].value * momentum + direction);
+    s[0].set_non_negative(s[0].value * alpha + square * gain);
+    if constexpr (!kMomentum) return g;
+    return s[kStates - 1].set(s[kStates - 1].value * momentum + ratio(g, s[0].root() + eps));
+  }
+
+  template <class F>
+  CT_INLINE F direction(F advanced, const StateValue<F>* s) const {
+    return kMomentum ? advanced : ratio(advanced, s[0].root() + eps);
   }
 };
 
@@ -86,18 +103,23 @@ struct Adagrad {
   float initial, slowdown, eps;
 
   template <class F>
-  CT_INLINE F apply(F g, StateValue<F>* s) const {
-    const F sum = lesser(s[0].value + initial + g * g, splat<F>(0x1p126f));
-    return ratio(g * slowdown, s[0].set_non_negative(sum) + eps);
+  CT_INLINE F advance(F g, StateValue<F>* s) const {
+    s[0].set_non_negative(lesser(s[0].value + initial + g * g, splat<F>(0x1p126f)));
+    return g;
+  }
+
+  template <class F>
+  CT_INLINE F direction(F g, const StateValue<F>* s) const {
+    return ratio(g * slowdown, s[0].root() + eps);
   }
 };
 
-struct Lion {
+struct Lion : DirectRule {
   static constexpr int kStates = 1, kNonNegative = 0;
   float beta1, gain1, beta2, gain2;
 
   template <class F>
-  CT_INLINE F apply(F g, StateValue<F>* s) const {
+  CT_INLINE F advance(F g, StateValue<F>* s) const {
     const F blend = s[0].value * beta1 + g * gain1;
     s[0].set(s[0].value * beta2 + g * gain2);
     return blend > 0.0f ? splat<F>(1.0f) : blend < 0.0f ? splat<F>(-1.0f) : F{};

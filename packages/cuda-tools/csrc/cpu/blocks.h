@@ -119,8 +119,8 @@ CT_INLINE void write_block(const DenseView& view, const Block& block, void* stag
 }
 
 CT_FLATTEN inline void write_tile(const DenseView& view, const Block& block, const float* tile,
-                                  void* staging, const uint32_t* key = nullptr) {
-  write_block<false>(view, block, staging, key,
+                                  void* staging) {
+  write_block<false>(view, block, staging, nullptr,
                      [tile](int i, auto, auto) { return load(tile + i); });
 }
 

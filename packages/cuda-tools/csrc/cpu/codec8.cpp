@@ -25,25 +25,26 @@ void encode8(const Context& context, const Codec8Arguments& args) {
         read_tile(args.dense, block, tile, staging, [&](Floats x) {
           x = checked_for_coding<kSigned>(x);
           most = greater(most, magnitude(x));
-          return encoder_input<kSigned>(x);
+          return encoder_input<kSigned>(x == x ? x : Floats{});
         });
-        const CodedBlock8<kSigned> coded(args.coded, block.begin);
-        const float factor = coded.start_encoding(most);
+        const auto scale = Scale8<float>::of<kSigned>(bit_cast<float>(reduce(most, kGreater)));
+        args.coded.scales[block.begin / kCode8Block] = scale.scale;
         RandomVectors random(args.key, block.begin);
-        for_vectors(0, block.length, [&](int i, auto count) {
-          coded.write(i, count,
-                      code_of<kSigned>(load(tile + i), factor, random.next().fraction<Floats>()));
-        });
+        for (int i = 0; i < block.length; i += kQuad) {
+          encode_quad<kSigned>(tile + i, scale, QuadNoise(random), staging + i);
+        }
+        memcpy(static_cast<char*>(args.coded.data) + block.begin, staging, block.length);
       });
 }
 
 void decode8(const Context& context, const Codec8Arguments& args) {
   for_coded_blocks(
       context, args, [&](auto is_signed, const Block& block, float* tile, char* staging) {
-        const CodedBlock8<is_signed> coded(args.coded, block.begin);
-        const auto decoder = coded.decoder();
-        for_vectors(0, block.length,
-                    [&](int i, auto count) { store(tile + i, coded.read(decoder, i, count)); });
+        const Decoder8<is_signed> decoder(args.coded.scales[block.begin / kCode8Block]);
+        memcpy(staging, static_cast<char*>(args.coded.data) + block.begin, block.length);
+        for (int i = 0; i < block.length; i += kLanes) {
+          store(tile + i, decoded(staging + i, decoder));
+        }
         write_tile(args.dense, block, tile, staging);
       });
 }

@@ -1,4 +1,4 @@
-// Reading and writing one block of 256 elements in the 8-bit root code.
+// The 8-bit root code on vectors. Codes are written four vectors at a time.
 #pragma once
 
 #include "cpu/blocks.h"
@@ -6,44 +6,34 @@
 
 namespace cuda_tools::CT_BACKEND {
 
+constexpr int kQuad = 4 * kLanes;
+
 template <bool kSigned>
-class CodedBlock8 {
- public:
-  CT_INLINE CodedBlock8(const StateView& view, int64_t begin)
-      : codes_(static_cast<Code8<kSigned>*>(view.data) + begin),
-        scale_(view.scales + begin / kCode8Block) {}
+CT_INLINE Floats decoded(const void* codes, const Decoder8<kSigned>& decoder) {
+  const Ints wide = widen_bytes(static_cast<const Code8<kSigned>*>(codes));
+  return decoder.decode(__builtin_convertvector(wide, Floats));
+}
 
-  CT_INLINE Decoder8<kSigned> decoder() const { return Decoder8<kSigned>(*scale_); }
+// The random bits of four vectors.
+struct QuadNoise {
+  Words sixteen[4];
 
-  template <class Count>
-  CT_INLINE Floats read(const Decoder8<kSigned>& decoder, int i, Count count) const {
-    Code8<kSigned> padded[kLanes] = {};
-    if constexpr (!std::is_same_v<Count, Whole>) memcpy(padded, codes_ + i, count);
-    const Ints codes = widen_bytes(count == kLanes ? codes_ + i : padded);
-    return decoder.decode(__builtin_convertvector(codes, Floats));
+  CT_INLINE explicit QuadNoise(RandomVectors& random) {
+    for (Words& each : sixteen) each = random.next().sixteen();
   }
-
-  // Stores the scale, and returns the factor for `code_of`.
-  // `most` holds the maxima of the magnitudes, by lane.
-  CT_INLINE float start_encoding(Ints most) const {
-    const Scale8<kSigned> encoder(reduce(most, kGreater));
-    *scale_ = encoder.scale;
-    return encoder.factor;
-  }
-
-  template <class Count>
-  CT_INLINE void write(int i, Count count, Words codes) const {
-    if constexpr (std::is_same_v<Count, Whole>) return store_low_bytes(codes_ + i, codes);
-    Code8<kSigned> padded[kLanes];
-    store_low_bytes(padded, codes);
-    memcpy(codes_ + i, padded, count);
-  }
-
-  CT_INLINE void write(int i, const Words (&codes)[4]) const { store_low_bytes(codes_ + i, codes); }
-
- private:
-  Code8<kSigned>* codes_;
-  float* scale_;
 };
+
+// `inputs` are the values' `encoder_input`.
+template <bool kSigned>
+CT_INLINE void encode_quad(const float* inputs, const Scale8<float>& scale, const QuadNoise& noise,
+                           void* codes) {
+  Words wide[4];
+#pragma GCC unroll 4
+  for (int j = 0; j < 4; ++j) {
+    const Floats uniform = fraction_of<Floats>(noise.sixteen[j]);
+    wide[j] = code_of<kSigned>(load(inputs + j * kLanes), scale, uniform);
+  }
+  store_saturated(static_cast<Code8<kSigned>*>(codes), wide);
+}
 
 }  // namespace cuda_tools::CT_BACKEND

@@ -1,211 +1,284 @@
 // The step of every element-wise rule, in one pass over memory.
 //
-// The arithmetic sees float32 alone. Other dtypes and strides go through tiles in L1, so that each
-// rule is compiled once per storage and not once per pair of dtypes.
+// Its loops see whole quads of contiguous elements. Strided blocks and ragged ends go through tiles
+// in L1, and dtypes are branches, so that each rule is compiled once per storage.
 #include "cpu/codec8.h"
 #include "cpu/prefetch.h"
 
 namespace cuda_tools::CT_BACKEND {
 namespace {
 
-constexpr int kBlockLength = 8 * kCode8Block;
+constexpr int kPieces = 8, kBlockLength = kPieces * kCode8Block;
 
-struct Tiles {
-  alignas(64) float gradient[kBlockLength], weight[kBlockLength], staging[kBlockLength];
-  alignas(64) float states[kMaxStates][kBlockLength];
+// Padded, so that equal positions of two tiles are in different sets of the cache.
+struct alignas(64) Tile {
+  float at[kBlockLength + 80];
 };
 
-// A block's gradient and weights as float32, and where the new weights go.
-struct Operands {
-  const float *gradient, *weight;
-  float* result;
+struct Tiles {
+  Tile gradient, advanced, inputs[kMaxStates];
+  Tile staged_gradient, staged_weight, staged_states[kMaxStates];
 };
 
 alignas(64) constexpr float kZeros[kBlockLength] = {};
 
-struct Outcome {
-  Floats weight;
-  StateValue<Floats> states[kMaxStates];
+// One block of each tensor, with zeros up to a whole quad.
+struct Operands {
+  const float* gradient;
+  const void* old_weights;
+  void *weights, *states[kMaxStates];
 };
 
-// One block's stages. Each is a loop of its own: in a single loop, the chain from a code to the
-// next is too long for the processor to overlap, and the step takes a quarter longer.
-template <class Rule, bool kCoded>
+CT_INLINE void move_weights(const Operands& operands, DType dtype, int64_t i,
+                            const Floats (&directions)[4], const WeightRule& step,
+                            const QuadNoise& noise) {
+  with_dtype(dtype, [&](auto tag) {
+    using T = decltype(tag);
+    Floats weights[4];
+#pragma GCC unroll 4
+    for (int j = 0; j < 4; ++j) {
+      const T* const old = static_cast<const T*>(operands.old_weights) + i + j * kLanes;
+      weights[j] = moved(load(old), directions[j], step);
+    }
+    if (is_bfloat16<T> && step.stochastic) {
+      for (int j = 0; j < 4; ++j) {
+        weights[j] = round_bfloat16_stochastically(weights[j], noise.sixteen[j]);
+      }
+    } else if (is_bfloat16<T>) {
+      for (Floats& x : weights) x = round_bfloat16(keep_nan(x));
+    }
+#pragma GCC unroll 2
+    for (int j = 0; j < 4; j += 2) {
+      store_pair(static_cast<T*>(operands.weights) + i + j * kLanes, weights[j], weights[j + 1]);
+    }
+  });
+}
+
+template <class Rule>
 class BlockStep {
  public:
-  CT_INLINE BlockStep(const RuleTensor& tensor, const Block& block, Tiles& tiles)
+  CT_INLINE BlockStep(const RuleTensor& tensor, const Block& block, const Operands& operands)
       : rule_(tensor.read_rule<Rule>()),
         step_(tensor.step),
+        dtype_(tensor.target.dtype),
         block_(block),
-        tiles_(tiles),
-        prefetch_{Stream(tensor.target, next(), kTicks), Stream(tensor.gradient, next(), kTicks)} {
-    for_states<Rule>([&](auto which, auto) { views_[which] = tensor.states[which]; });
+        operands_(operands),
+        random_(step_.key, block.begin),
+        prefetch_{Stream(tensor.target, next(), kTicks), Stream(tensor.gradient, next(), kTicks)} {}
+
+  CT_INLINE void with_float32_state() {
+    for (int64_t i = 0; i < block_.length; i += kQuad) {
+      Floats directions[4];
+#pragma GCC unroll 4
+      for (int j = 0; j < 4; ++j) {
+        const auto place = [&](int which) {
+          return static_cast<float*>(operands_.states[which]) + i + j * kLanes;
+        };
+        StateValue<Floats> s[kMaxStates];
+        for_states<Rule>([&](auto which, auto) { s[which].value = load(place(which)); });
+        const Floats advanced = rule_.advance(load(operands_.gradient + i + j * kLanes), s);
+        directions[j] = rule_.direction(advanced, s);
+        for_states<Rule>([&](auto which, auto) { store(place(which), s[which].value); });
+      }
+      finish_quad(i, directions, QuadNoise(random_));
+    }
   }
 
-  CT_INLINE void run(const Operands& operands) {
-    for_pieces([&](int first, int length) {
-      if constexpr (kCoded) decode(first, length);
-      advance(first, length, operands);
+  // Two loops, as a code needs its piece's maximum. The first is bound by multiplications and the
+  // second by the divider, so the weights move in the second.
+  CT_INLINE void with_coded_state(const StateView* views, Tiles& tiles) {
+    Floats most[kMaxStates][kScaleLanes];
+    float* scales[kMaxStates];
+    for_states<Rule>([&](auto which, auto) {
+      scales[which] = views[which].scales + block_.begin / kCode8Block;
     });
-    // After all maxima, so that encoding does not wait for their reductions.
-    if constexpr (kCoded) {
-      for_pieces([&](int first, int) { start_encoding(first); });
-      for_pieces([&](int first, int length) { encode(first, length); });
+    const int pieces = divide_up(block_.length, kCode8Block);
+    for (int piece = 0; piece < pieces; ++piece) advance(piece, scales, tiles, most);
+
+    Scale8<Floats> encoders[kMaxStates][kScaleLanes / kLanes];
+    for_states<Rule>([&](auto which, auto is_signed) {
+      for (int piece = pieces; piece < kScaleLanes; ++piece) most[which][piece] = Floats{};
+      for_vectors(0, pieces, [&](int piece, auto count) {
+        const Floats largest = reduce_each(most[which] + piece, kGreaterMagnitude);
+        encoders[which][piece / kLanes] = Scale8<Floats>::of<is_signed>(largest);
+        store(scales[which] + piece, encoders[which][piece / kLanes].scale, count);
+      });
+    });
+
+    for (int piece = 0; piece < pieces; ++piece) {
+      Scale8<float> own[kMaxStates];
+      for_states<Rule>([&](auto which, auto) {
+        const Scale8<Floats>& all = encoders[which][piece / kLanes];
+        own[which] = {0, all.factor[piece % kLanes], all.least[piece % kLanes]};
+      });
+      encode_and_move(piece, own, tiles);
     }
   }
 
  private:
-  static constexpr int kPerTick = 16, kTicks = (kCoded ? 2 : 1) * kBlockLength / kPerTick;
-  static constexpr int kPieces = kBlockLength / kCode8Block;
+  static constexpr int kPerTick = 16, kTicks = kBlockLength / kPerTick;
+  static constexpr int kScaleLanes = round_up(kPieces, kLanes);
+  static constexpr auto kGreaterMagnitude = [](Floats a, Floats b) {
+    return Floats(greater(Ints(a), Ints(b)));
+  };
 
   CT_INLINE Block next() const { return {0, block_.begin + kBlockLength, kBlockLength}; }
+  CT_INLINE int end_of(int piece) const { return lesser((piece + 1) * kCode8Block, block_.length); }
+  CT_INLINE char* codes(int which) const { return static_cast<char*>(operands_.states[which]); }
 
-  // A piece is one block of the 8-bit code.
-  template <class Body>
-  CT_INLINE void for_pieces(Body&& body) const {
-    for (int first = 0; first < block_.length; first += kCode8Block) {
-      body(first, lesser(block_.length - first, kCode8Block));
+  CT_INLINE void advance(int piece, float* const* scales, Tiles& tiles,
+                         Floats (&most)[kMaxStates][kScaleLanes]) const {
+    float old_scales[kMaxStates];
+    Floats largest[kMaxStates] = {};
+    for_states<Rule>([&](auto which, auto) { old_scales[which] = scales[which][piece]; });
+    const int64_t end = round_up(end_of(piece), kQuad);
+    for (int64_t first = piece * kCode8Block; first < end; first += 2 * kLanes) {
+#pragma GCC unroll 2
+      for (int64_t i = first; i < first + 2 * kLanes; i += kLanes) {
+        StateValue<Floats> s[kMaxStates];
+        for_states<Rule>([&](auto which, auto is_signed) {
+          s[which].value = decoded(codes(which) + i, Decoder8<is_signed>(old_scales[which]));
+        });
+        store(tiles.advanced.at + i, rule_.advance(load(operands_.gradient + i), s));
+        for_states<Rule>([&](auto which, auto is_signed) {
+          store(tiles.inputs[which].at + i, s[which].encoded);
+          const Floats x = s[which].value;
+          largest[which] = kGreaterMagnitude(largest[which], is_signed ? absolute(x) : x);
+        });
+      }
     }
+    for_states<Rule>([&](auto which, auto) { most[which][piece] = largest[which]; });
   }
 
-  template <bool kSigned>
-  CT_INLINE CodedBlock8<kSigned> coded(int which, int first) const {
-    return {views_[which], block_.begin + first};
-  }
-
-  CT_INLINE float* values(int which) const {
-    return kCoded ? tiles_.states[which] : static_cast<float*>(views_[which].data) + block_.begin;
-  }
-
-  CT_INLINE void decode(int first, int length) const {
-    for_states<Rule>([&](auto which, auto is_signed) {
-      const auto codes = coded<is_signed>(which, first);
-      const auto decoder = codes.decoder();
-      float* const tile = values(which) + first;
-      prefetch_range(static_cast<char*>(views_[which].data) + next().begin + first, kCode8Block);
-      for_interleaved(
-          length, [&](int i, auto count) { return codes.read(decoder, i, count); },
-          [&](int i, auto, Floats x) { store(tile + i, x); });
-    });
-  }
-
-  // Coded states are left in their tiles as the encoder's inputs.
-  CT_INLINE void advance(int first, int length, const Operands& operands) {
-    Ints most[kMaxStates] = {};
-    const auto compute = [&](int i, auto count) {
-      Outcome outcome;
-      for_states<Rule>([&](auto which, auto) {
-        outcome.states[which].value = load(values(which) + first + i, count);
-      });
-      const Floats direction =
-          rule_.apply(load(operands.gradient + first + i, count), outcome.states);
-      outcome.weight = moved(load(operands.weight + first + i, count), direction, step_);
-      return outcome;
-    };
-    for_interleaved(length, compute, [&](int i, auto count, const Outcome& outcome) {
-      store(operands.result + first + i, outcome.weight, count);
-      for_states<Rule>([&](auto which, auto is_signed) {
-        const StateValue<Floats>& state = outcome.states[which];
-        store(values(which) + first + i, kCoded ? state.encoded : state.value, count);
-        const Floats x = first_lanes(state.value, count, Floats{});
-        most[which] = greater(most[which], is_signed ? magnitude(x) : Ints(x));
-      });
-      if (i % kPerTick == 0) prefetch_.tick();
-    });
-    for_states<Rule>([&](auto which, auto) { most_[first / kCode8Block][which] = most[which]; });
-  }
-
-  CT_INLINE void start_encoding(int first) {
-    const int piece = first / kCode8Block;
-    for_states<Rule>([&](auto which, auto is_signed) {
-      factors_[piece][which] = coded<is_signed>(which, first).start_encoding(most_[piece][which]);
-    });
-  }
-
-  CT_INLINE void encode(int first, int length) {
-    RandomVectors random(step_.key, block_.begin + first);
-    Words codes[kMaxStates][4];
-    const auto compute = [&](int i, int slot) {
-      const Floats uniform = random.next().fraction<Floats>();
-      for_states<Rule>([&](auto which, auto is_signed) {
-        codes[which][slot] = code_of<is_signed>(load(values(which) + first + i),
-                                                factors_[first / kCode8Block][which], uniform);
-      });
-      if (slot * kLanes % kPerTick == 0) prefetch_.tick();
-    };
-    int i = 0;
-    for (; i + 4 * kLanes <= length; i += 4 * kLanes) {
+  CT_INLINE void encode_and_move(int piece, const Scale8<float>* encoders, const Tiles& tiles) {
+    for (int64_t i = piece * kCode8Block, end = end_of(piece); i < end; i += kQuad) {
+      const QuadNoise noise(random_);
+      Floats directions[4];
 #pragma GCC unroll 4
-      for (int slot = 0; slot < 4; ++slot) compute(i + slot * kLanes, slot);
+      for (int j = 0; j < 4; ++j) {
+        StateValue<Floats> s[kMaxStates];
+        for_states<Rule>([&](auto which, auto) {
+          s[which].encoded = load(tiles.inputs[which].at + i + j * kLanes);
+        });
+        directions[j] = rule_.direction(load(tiles.advanced.at + i + j * kLanes), s);
+      }
+      finish_quad(i, directions, noise);
       for_states<Rule>([&](auto which, auto is_signed) {
-        coded<is_signed>(which, first).write(i, codes[which]);
+        encode_quad<is_signed>(tiles.inputs[which].at + i, encoders[which], noise,
+                               codes(which) + i);
+        prefetch_line(reinterpret_cast<uintptr_t>(codes(which)) + kBlockLength + i);
       });
     }
-    for (; i < length; i += kLanes) {
-      compute(i, 0);
-      for_states<Rule>([&](auto which, auto is_signed) {
-        coded<is_signed>(which, first).write(i, lesser(length - i, kLanes), codes[which][0]);
-      });
-    }
+  }
+
+  CT_INLINE void finish_quad(int64_t i, const Floats (&directions)[4], const QuadNoise& noise) {
+    move_weights(operands_, dtype_, i, directions, step_, noise);
+    for (int tick = 0; tick < kQuad / kPerTick; ++tick) prefetch_.tick();
   }
 
   const Rule rule_;
   const WeightRule step_;
+  const DType dtype_;
   const Block block_;
-  Tiles& tiles_;
+  const Operands operands_;
+  RandomVectors random_;
   Prefetcher prefetch_;
-  StateView views_[kMaxStates];
-  Ints most_[kPieces][kMaxStates];
-  float factors_[kPieces][kMaxStates];
 };
 
 template <class Rule, bool kCoded>
 [[gnu::noinline]] CT_FLATTEN void apply_rule(const RuleTensor& tensor, const Block block,
-                                             const Operands operands, Tiles& tiles) {
-  BlockStep<Rule, kCoded>(tensor, block, tiles).run(operands);
+                                             const Operands& operands, Tiles& tiles) {
+  BlockStep<Rule> step(tensor, block, operands);
+  if constexpr (kCoded) {
+    step.with_coded_state(tensor.states, tiles);
+  } else {
+    step.with_float32_state();
+  }
 }
 
-// Leaves an ordinary gradient where it is. Else it goes to `tile`, penalized and repaired. Returns
-// how many elements were not finite.
-CT_FLATTEN int64_t prepare_gradient(Operands& operands, int length, const WeightRule step,
-                                    float* tile) {
-  const float *const gradient = operands.gradient, *const weight = operands.weight;
-  if (step.penalty == 0.0f) {
-    Ints most{};
-    for_interleaved(
-        length, [&](int i, auto count) { return magnitude(load(gradient + i, count)); },
-        [&](int, auto, Ints x) { most = greater(most, x); });
-    if (!greater_mask(most, Ints{} + kLargestGradientBits)) return 0;
-  }
+// Makes `operands.gradient` float32, penalized and repaired. An ordinary one stays where it is.
+// Returns how many elements were not finite.
+CT_FLATTEN int64_t prepare_gradient(const RuleTensor& tensor, const void* stored, int length,
+                                    Operands& operands, float* tile) {
+  const WeightRule step = tensor.step;
+  Ints most{};
+  with_dtype(tensor.gradient.dtype, [&](auto tag) {
+    using T = decltype(tag);
+    constexpr bool kInPlace = std::is_same_v<T, float>;
+    operands.gradient = kInPlace ? static_cast<const float*>(stored) : tile;
+    for (int64_t first = 0; first < length; first += kQuad) {
+      Ints sizes[4];
+#pragma GCC unroll 4
+      for (int j = 0; j < 4; ++j) {
+        const Floats x = load(static_cast<const T*>(stored) + first + j * kLanes);
+        if (!kInPlace) store(tile + first + j * kLanes, x);
+        sizes[j] = magnitude(x);
+      }
+      most = greater(most, greater(greater(sizes[0], sizes[1]), greater(sizes[2], sizes[3])));
+    }
+  });
+  if (step.penalty == 0.0f && !greater_mask(most, Ints{} + kLargestGradientBits)) return 0;
   Words non_finite{};
-  for_vectors(0, length, [&](int i, auto count) {
-    store(tile + i, repaired(load(gradient + i, count), load(weight + i, count), step, non_finite));
+  const float* const gradient = operands.gradient;
+  with_dtype(tensor.target.dtype, [&](auto tag) {
+    const auto* const weights = static_cast<const decltype(tag)*>(operands.old_weights);
+    for (int i = 0; i < round_up(length, kQuad); i += kLanes) {
+      store(tile + i, repaired(load(gradient + i), load(weights + i), step, non_finite));
+    }
   });
   operands.gradient = tile;
   return reduce(non_finite, kAdd);
 }
 
-const float* as_float32(const DenseView& view, const Block& block, float* tile, Tiles& tiles) {
-  if (const float* direct = in_place(view, block)) return direct;
-  read_tile(view, block, tile, tiles.staging);
-  return tile;
+// A block's elements of `bytes` each, in place if they fill whole quads, and else in `tile`.
+void* padded(void* elements, int length, int bytes, Tile& tile) {
+  if (length % kQuad == 0) return elements;
+  char* const staged = reinterpret_cast<char*>(tile.at);
+  memmove(staged, elements, length * bytes);
+  memset(staged + length * bytes, 0, (round_up(length, kQuad) - length) * bytes);
+  return staged;
+}
+
+void* open(const DenseView& view, const Block& block, Tile& tile) {
+  void* elements;
+  with_dtype(view.dtype,
+             [&](auto tag) { elements = open_block<decltype(tag)>(view, block, tile.at); });
+  return padded(elements, block.length, bytes_of(view.dtype), tile);
+}
+
+void close(const DenseView& view, const Block& block, void* elements) {
+  with_dtype(view.dtype, [&](auto tag) {
+    using T = decltype(tag);
+    T* const target = block_target<T>(view, block, elements);
+    if (target != elements) memcpy(target, elements, block.length * sizeof(T));
+    close_block(view, block, target);
+  });
 }
 
 int64_t step_block(const RuleTensor& tensor, int64_t index, char* scratch) {
   Tiles& tiles = *reinterpret_cast<Tiles*>(scratch);
   const Block block = Tiling::of(tensor.length, kBlockLength).block(index);
-  float* const direct = in_place(tensor.target, block);
-  Operands operands{
-      as_float32(tensor.gradient, block, tiles.gradient, tiles),
-      tensor.step.overwrite ? kZeros : as_float32(tensor.target, block, tiles.weight, tiles),
-      direct ? direct : tiles.weight};
-  const int64_t non_finite = prepare_gradient(operands, block.length, tensor.step, tiles.gradient);
+  const int state_bytes = tensor.coded() ? 1 : 4;
+  const auto state = [&](int which) {
+    return static_cast<char*>(tensor.states[which].data) + block.begin * state_bytes;
+  };
+  Operands operands;
+  operands.weights = open(tensor.target, block, tiles.staged_weight);
+  operands.old_weights = tensor.step.overwrite ? kZeros : operands.weights;
+  int states = 0;
+  for (; states < kMaxStates && tensor.states[states].data; ++states) {
+    operands.states[states] =
+        padded(state(states), block.length, state_bytes, tiles.staged_states[states]);
+  }
+  const int64_t non_finite =
+      prepare_gradient(tensor, open(tensor.gradient, block, tiles.staged_gradient), block.length,
+                       operands, tiles.gradient.at);
   with_rule_and_storage(tensor, [&](auto rule, auto coded) {
     apply_rule<decltype(rule), coded>(tensor, block, operands, tiles);
   });
-  if (!direct) {
-    write_tile(tensor.target, block, tiles.weight, tiles.staging,
-               tensor.step.stochastic ? &tensor.step.key : nullptr);
+  close(tensor.target, block, operands.weights);
+  for (int which = 0; which < states && block.length % kQuad; ++which) {
+    memcpy(state(which), operands.states[which], block.length * state_bytes);
   }
   return non_finite;
 }

@@ -106,6 +106,18 @@ CT_INLINE Shorts narrow_words(Words x) {
 #endif
 }
 
+// The upper 16 bits of each lane of a, and then of b.
+CT_INLINE Words high_halves(Words a, Words b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return Words(_mm256_permute4x64_epi64(_mm256_packus_epi32(__m256i(a >> 16), __m256i(b >> 16)), 0xD8));
+#elif defined(__SSE2__) && !defined(__AVX2__)
+  return Words(_mm_packs_epi32(__m128i(Ints(a) >> 16), __m128i(Ints(b) >> 16)));
+#else
+  typedef int16_t Halves __attribute__((vector_size(4 * kLanes)));
+  return Words(shuffle(Halves(a), Halves(b), [](int lane) { return int16_t(2 * lane + 1); }));
+#endif
+}
+
 // kDoubleLanes values.
 CT_INLINE Doubles load_doubles(const float* source) {
   HalfFloats x;
@@ -292,6 +304,14 @@ struct cuda_tools::Lanes<cuda_tools::CT_BACKEND::Floats> {
 #error "cuda-tools supports x86-64 and 64-bit Arm processors"
 #endif
 
+  static CT_INLINE Floats at_least(Floats x, float floor) {
+#if defined(__AVX2__)
+    // As integers, which AMD's processors compare without taking a multiplier's slot.
+    return Floats(greater(Signed(x), Signed(splat<Floats>(floor))));
+#else
+    return greater(x, splat<Floats>(floor));
+#endif
+  }
   static CT_INLINE Floats invert_normal(Floats x) { return 1.0f / x; }
   static CT_INLINE Floats sqrt_of_normal(Floats x) { return sqrt(x); }
   static CT_INLINE Unsigned floor_small(Floats x) {
@@ -303,6 +323,9 @@ struct cuda_tools::Lanes<cuda_tools::CT_BACKEND::Floats> {
 #else
     return x < 0.0f ? -integer : integer;
 #endif
+  }
+  static CT_INLINE Unsigned if_positive(Floats x, Unsigned integer) {
+    return CT_BACKEND::kLanes == 8 ? signed_like(x, integer) : x > 0.0f ? integer : 0;
   }
   static CT_INLINE Floats from_nibble(Unsigned code) {
     return __builtin_convertvector(Signed(code & 15u), Floats);

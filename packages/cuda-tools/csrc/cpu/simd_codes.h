@@ -26,41 +26,35 @@ CT_INLINE Ints widen_bytes(const T* bytes) {
 #endif
 }
 
-// Stores the low byte of each lane.
-CT_INLINE void store_low_bytes(void* target, Words x) {
-#if defined(__AVX512F__)
-  const __m128i bytes = _mm512_cvtepi32_epi8(__m512i(x));
-#elif defined(__AVX2__)
-  const __m128i shorts = __m128i(narrow_words(x & 0xFFu)), bytes = _mm_packus_epi16(shorts, shorts);
-#elif defined(__SSE2__)
-  const __m128i shorts = _mm_packs_epi32(__m128i(x & 0xFFu), __m128i{});
-  const __m128i bytes = _mm_packus_epi16(shorts, shorts);
-#else
-  typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
-  const Bytes bytes = __builtin_convertvector(x, Bytes);
-#endif
-  memcpy(target, &bytes, kLanes);
-}
-
-// The same for four vectors of values that T can hold, which share the narrowing steps.
+// Stores each lane of four vectors as the nearest value that T can hold.
 template <class T>
-CT_INLINE void store_low_bytes(T* target, const Words (&x)[4]) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+CT_INLINE void store_saturated(T* target, const Words (&x)[4]) {
+#if defined(__AVX512F__)
+  const __m512i low = _mm512_packs_epi32(__m512i(x[0]), __m512i(x[1]));
+  const __m512i high = _mm512_packs_epi32(__m512i(x[2]), __m512i(x[3]));
+  const __m512i bytes = _mm512_permutexvar_epi32(
+      __m512i(words_from([](int lane) { return lane % 4 * 4 + lane / 4; })),
+      std::is_signed_v<T> ? _mm512_packs_epi16(low, high) : _mm512_packus_epi16(low, high));
+#elif defined(__AVX2__)
   const __m256i low = _mm256_packs_epi32(__m256i(x[0]), __m256i(x[1]));
   const __m256i high = _mm256_packs_epi32(__m256i(x[2]), __m256i(x[3]));
   const __m256i bytes = _mm256_permutevar8x32_epi32(
       std::is_signed_v<T> ? _mm256_packs_epi16(low, high) : _mm256_packus_epi16(low, high),
       _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
-  memcpy(target, &bytes, sizeof bytes);
-#elif defined(__SSE2__) && !defined(__AVX2__)
+#elif defined(__SSE2__)
   const __m128i low = _mm_packs_epi32(__m128i(x[0]), __m128i(x[1]));
   const __m128i high = _mm_packs_epi32(__m128i(x[2]), __m128i(x[3]));
   const __m128i bytes =
       std::is_signed_v<T> ? _mm_packs_epi16(low, high) : _mm_packus_epi16(low, high);
-  memcpy(target, &bytes, sizeof bytes);
 #else
-  for (int i = 0; i < 4; ++i) store_low_bytes(target + i * kLanes, x[i]);
+  const auto shorts = [&](int i) {
+    return vcombine_s16(vqmovn_s32(int32x4_t(x[i])), vqmovn_s32(int32x4_t(x[i + 1])));
+  };
+  const uint8x16_t bytes =
+      std::is_signed_v<T> ? uint8x16_t(vcombine_s8(vqmovn_s16(shorts(0)), vqmovn_s16(shorts(2))))
+                          : vcombine_u8(vqmovun_s16(shorts(0)), vqmovun_s16(shorts(2)));
 #endif
+  memcpy(target, &bytes, sizeof bytes);
 }
 
 // kLanes codes from kLanes / 2 bytes, high nibble first. Bits above a code are unspecified.

@@ -50,6 +50,17 @@ CT_INLINE void store(T* target, Floats x, Count count = {}) {
   }
 }
 
+// The same for two whole vectors, which can share the narrowing steps.
+template <class T>
+CT_INLINE void store_pair(T* target, Floats first, Floats second) {
+  if constexpr (is_bfloat16<T>) {
+    store_raw(target, high_halves(Words(first), Words(second)));
+  } else {
+    store(target, first);
+    store(target + kLanes, second);
+  }
+}
+
 // The random bits of one vector after another.
 class RandomVectors {
  public:
@@ -82,25 +93,6 @@ CT_INLINE void for_vectors(int begin, int end, Body&& body) {
   int i = begin;
   for (; i + kLanes <= end; i += kLanes) body(i, Whole{});
   if (__builtin_expect(i < end, 0)) body(i, end - i);
-}
-
-// Calls commit(i, count, compute(i, count)) for each vector of [0, length), with two computations
-// ahead of their commits. One long chain of operations at a time would leave most units idle.
-template <class Compute, class Commit>
-CT_INLINE void for_interleaved(int length, Compute&& compute, Commit&& commit) {
-  constexpr int kChains = 2;
-  int first = 0;
-  for (; first + kChains * kLanes <= length; first += kChains * kLanes) {
-    decltype(compute(0, Whole{})) results[kChains];
-#pragma GCC unroll 8
-    for (int j = 0; j < kChains; ++j) results[j] = compute(first + j * kLanes, Whole{});
-#pragma GCC unroll 8
-    for (int j = 0; j < kChains; ++j) commit(first + j * kLanes, Whole{}, results[j]);
-  }
-  for (; first < length; first += kLanes) {
-    const int count = lesser(length - first, kLanes);
-    commit(first, count, compute(first, count));
-  }
 }
 
 // Calls use(i, fetch(i)) for i below `count`, with eight fetches ahead of their uses. It is for

@@ -175,12 +175,13 @@ struct StateOctet<true> {
 #pragma unroll
     for (int j = 0; j < kOctet; ++j)
       most = greater(most, octet.has(j) ? magnitude(values.lane[j]) : 0);
-    const Scale8<kSigned> encoder(__reduce_max_sync(kWholeWarp, most));
+    const auto encoder =
+        Scale8<float>::of<kSigned>(bit_cast<float>(__reduce_max_sync(kWholeWarp, most)));
     __syncwarp();  // all lanes have read the old scale
     if (lane_index() == 0) view.scales[octet.position >> 8] = encoder.scale;
     const auto code = [&](int j) {
       return code_of<kSigned>(
-          inputs.lane[j], encoder.factor,
+          inputs.lane[j], encoder,
           random_fraction<float>(key, static_cast<uint32_t>(octet.position) + j));
     };
     uint8_t* const target = static_cast<uint8_t*>(view.data) + octet.position;

@@ -58,7 +58,8 @@ CT_DEVICE void step_octet(const RuleTensor& tensor, Octet<kWide> octet, int64_t*
     for_states<Rule>([&](auto which, auto is_signed) {
       states[which].value = old[which].template value<decltype(is_signed)::value>(j);
     });
-    weight.lane[j] = moved(weight.lane[j], rule.apply(gradient.lane[j], states), step);
+    const float advanced = rule.advance(gradient.lane[j], states);
+    weight.lane[j] = moved(weight.lane[j], rule.direction(advanced, states), step);
     for_states<Rule>([&](auto which, auto) {
       values[which].lane[j] = states[which].value;
       inputs[which].lane[j] = states[which].encoded;
