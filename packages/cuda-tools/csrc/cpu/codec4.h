@@ -36,18 +36,18 @@ struct EvenSegments : Segments {
   template <class Body>
   CT_INLINE void for_each_vector(int segment, Body&& body) const {
 #pragma GCC unroll 8
-    for (int i = 0; i < kSize; i += kLanes) body(segment * kSize + i, Whole{});
+    for (int i = 0; i < kSize; i += kLanes) body(int64_t{segment} * kSize + i, Whole{});
   }
 
   // Stores code_at(i, count) for each vector.
   template <class CodeAt>
   CT_INLINE void write_codes(int segment, uint8_t* codes, CodeAt&& code_at) const {
-#pragma GCC unroll 2
-    for (int part = 0; part < kSize; part += 4 * kLanes) {
-      const int i = segment * kSize + part;
-      const Words four[4] = {code_at(i, Whole{}), code_at(i + kLanes, Whole{}),
-                             code_at(i + 2 * kLanes, Whole{}), code_at(i + 3 * kLanes, Whole{})};
-      pack_nibbles(four, codes + (i >> 1));
+    for (int part = 0; part < kSize; part += kPackedVectors * kLanes) {
+      const int64_t i = int64_t{segment} * kSize + part;
+      Words wide[kPackedVectors];
+#pragma GCC unroll 8
+      for (int j = 0; j < kPackedVectors; ++j) wide[j] = code_at(i + j * kLanes, Whole{});
+      pack_nibbles(wide, codes + (i >> 1));
     }
   }
 
@@ -69,7 +69,7 @@ struct AnySegments : Segments {
 
   template <class CodeAt>
   CT_INLINE void write_codes(int segment, uint8_t* codes, CodeAt&& code_at) const {
-    for_each_vector(segment, [&](int i, auto count) {
+    for_each_vector(segment, [&](int64_t i, auto count) {
       store_codes(codes, starts_odd + i, code_at(i, count), count);
     });
   }
@@ -111,9 +111,9 @@ CT_INLINE void decode_block(const CodedVector& coded, const Block& block, Pass p
   const uint8_t* const codes = coded.codes + (block.begin >> 1);
   const int parity = block.begin & 1;
   with_segments(coded, block, [&](const auto segments) {
-    const auto decode = [&](int segment, float step, float lo) {
+    const auto decode = [&](int segment, float step, float lo) CT_INLINED {
       const Decoder<T> decoder{splat<Floats>(step), splat<Floats>(lo)};
-      segments.for_each_vector(segment, [&](int i, auto count) {
+      segments.for_each_vector(segment, [&](int64_t i, auto count) {
         use(i, decoder(load_codes(codes, parity + i, count)), count);
       });
     };
@@ -139,13 +139,13 @@ struct Extents {
   Floats least, most;
 
   template <class Parts, class Prefetch>
-  CT_INLINE Extents(const float* tile, const Parts& segments, int first, int batch,
-                    Prefetch& prefetch) {
+  CT_INLINE void find(const float* tile, const Parts& segments, int first, int batch,
+                      Prefetch& prefetch) {
     Floats lows[kLanes], highs[kLanes];
     for (int j = 0; j < batch; ++j) {
       Floats low{}, high{};
       bool started = false;
-      segments.for_each_vector(first + j, [&](int i, auto count) {
+      segments.for_each_vector(first + j, [&](int64_t i, auto count) {
         const Floats x = first_lanes(load(tile + i), count, splat<Floats>(tile[i]));
         low = started ? lesser(low, x) : x;
         high = started ? greater(high, x) : x;
@@ -179,23 +179,15 @@ template <bool kLevels, class Prefetch>
 CT_INLINE void encode_block(const CodedVector& coded, const Block& block, Pass pass, float* tile,
                             Prefetch& prefetch, float* levels = nullptr, Shrink shrink = {}) {
   uint8_t* const codes = coded.codes + (block.begin >> 1);
+  const bool shrinks = kLevels && shrink.active();
   with_segments(coded, block, [&](const auto segments) {
-    for (int first = 0; first < segments.count; first += kLanes) {
-      const int batch = lesser(segments.count - first, kLanes);
-      Extents extents(tile, segments, first, batch, prefetch);
-      for (int j = 0; coded.straddles && j < batch; ++j) {
-        extents.exchange(coded.shared_extent(block, segments, first + j), j, pass);
-      }
-      if (pass == Pass::survey) continue;
-
-      const auto exact = Range<Floats>::enclosing(extents.least, extents.most);
-      const bool shrinks = kLevels && shrink.active();
-      const auto stored = shrinks ? shrink.range(extents.least, extents.most, exact) : exact;
+    const auto encode_batch = [&](int first, int batch, const Range<Floats>& exact,
+                                  const Range<Floats>& stored) {
       const uint32_t usable = greater_mask(Ints{}, has_usable_inverse(stored));
       for (int j = 0; j < batch; ++j) {
         const auto encode = [&](auto code_of) {
           const Range<Floats> range = broadcast(stored, j);
-          segments.write_codes(first + j, codes, [&](int i, auto count) {
+          segments.write_codes(first + j, codes, [&](int64_t i, auto count) {
             Floats x = load(tile + i);
             if constexpr (!kLevels) store(tile + i, Floats{}, count);
             if constexpr (kLevels) {
@@ -223,6 +215,34 @@ CT_INLINE void encode_block(const CodedVector& coded, const Block& block, Pass p
       };
       store_bounds(coded.lo, stored.lo);
       store_bounds(coded.hi, stored.hi);
+    };
+
+    // The way from extents to a range is one long chain, so several batches go along it together.
+    constexpr int kBatches = 64 / kLanes;
+    for (int begin = 0; begin < segments.count; begin += kBatches * kLanes) {
+      const auto for_batches = [&](auto body) {
+        for (int b = 0, first = begin; b < kBatches && first < segments.count; ++b) {
+          body(b, first, lesser(segments.count - first, kLanes));
+          first += kLanes;
+        }
+      };
+      Extents extents[kBatches];
+      for_batches([&](int b, int first, int batch) {
+        extents[b].find(tile, segments, first, batch, prefetch);
+        for (int j = 0; coded.straddles && j < batch; ++j) {
+          extents[b].exchange(coded.shared_extent(block, segments, first + j), j, pass);
+        }
+      });
+      if (pass == Pass::survey) continue;
+      Range<Floats> exact[kBatches], shrunk[kBatches];
+      for_batches([&](int b, int, int) {
+        const auto [least, most] = extents[b];
+        exact[b] = Range<Floats>::enclosing(least, most);
+        if (shrinks) shrunk[b] = shrink.range(least, most, exact[b]);
+      });
+      for_batches([&](int b, int first, int batch) {
+        encode_batch(first, batch, exact[b], shrinks ? shrunk[b] : exact[b]);
+      });
     }
   });
 }

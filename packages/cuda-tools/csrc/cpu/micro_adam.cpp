@@ -10,7 +10,7 @@ typedef float MomentPair __attribute__((vector_size(8)));
 
 // Where a thread's tiles and lists lie in its scratch memory.
 struct Layout {
-  int64_t error, levels, update, moments, positions, spare, bytes;
+  int64_t error, levels, update, moments, positions, staging, selection, bytes;
 
   explicit Layout(const MicroAdamNeeds& needs) {
     const int64_t tile = tile_bytes(needs.block_length), entries = needs.entries + 2 * kLanes;
@@ -20,7 +20,8 @@ struct Layout {
     update = scratch.take(needs.error_tiles ? tile : 0);
     moments = scratch.take(entries * sizeof(MomentPair));
     positions = scratch.take(entries * sizeof(int32_t));
-    spare = scratch.take(Selector::scratch_bytes(needs.block_length));
+    staging = scratch.take(tile);
+    selection = scratch.take(Selector::scratch_bytes(needs.block_length));
     bytes = scratch.size();
   }
 };
@@ -39,7 +40,9 @@ class BlockStep {
         update_(kErrorTiles ? reinterpret_cast<float*>(scratch + layout.update) : error_),
         moments_(reinterpret_cast<MomentPair*>(scratch + layout.moments) + kLanes),
         positions_(reinterpret_cast<int32_t*>(scratch + layout.positions)),
-        spare_(scratch + layout.spare),
+        staging_(scratch + layout.staging),
+        selector_(error_, block.length, k_, unused_bits(tensor.gradient.dtype),
+                  scratch + layout.selection),
         prefetch_{Stream(tensor.weight, pass == Pass::survey ? Block{} : block, ticks()),
                   Stream(tensor.gradient, tensor.window.tiling.block(block.index + 1), ticks())} {}
 
@@ -62,8 +65,11 @@ class BlockStep {
   }
 
  private:
-  // How often the stages between reading the gradient and moving the weights tick, at least.
-  int ticks() const { return 6 * divide_up(block_.length, 64); }
+  // About how often the stages between reading the gradient and moving the weights tick.
+  int ticks() const {
+    const int entries = pass_ == Pass::survey ? 0 : tensor_.filled_rows * k_;
+    return 4 * divide_up(block_.length, 64) + entries / 4 + entries / kLanes;
+  }
 
   void prefetch_next_state() const {
     const SparseRows& window = tensor_.window;
@@ -85,14 +91,18 @@ class BlockStep {
     Words non_finite{};
     with_dtype(tensor_.gradient.dtype, [&](auto tag) {
       using G = decltype(tag);
-      const G* const gradient = open_block<G>(tensor_.gradient, block_, spare_);
+      const G* const gradient = open_block<G>(tensor_.gradient, block_, staging_);
       float* const error = error_;
-      const auto correct = [&](int i, Floats decoded, auto count) {
+      GroupMaxima groups = selector_.groups();
+      const auto correct = [&](int64_t i, Floats decoded, auto count) {
         const Floats g = load(gradient + i, count);
-        store(error + i, kCareful ? add_error_carefully<G>(g, decoded, squares, non_finite)
-                                  : add_error<G>(g, decoded));
+        const Floats sum = kCareful ? add_error_carefully<G>(g, decoded, squares, non_finite)
+                                    : add_error<G>(g, decoded);
+        store(error + i, sum);
+        groups.observe(i, first_lanes(sum, count, Floats{}));
       };
       decode_block<ErrorPrecision<G>>(tensor_.error, block_, pass_, correct);
+      groups.flush();
     });
     if constexpr (kCareful) {
       gradient_squares_ = squares;
@@ -102,10 +112,10 @@ class BlockStep {
 
   [[gnu::noinline]] CT_FLATTEN void select() {
     Prefetcher prefetch = prefetch_;
-    Selector selector(error_, block_.length, k_, unused_bits(tensor_.gradient.dtype), spare_);
-    if (selector.survey(prefetch) > kLargestCodedBits) {
+    Selector selector = selector_;
+    if (selector.survey() > kLargestCodedBits) {
       correct_gradient<true>();
-      selector.survey(prefetch);
+      selector.survey();
     }
     const int32_t* chosen = selector.select(prefetch);
     write_row<BFloat16>(tensor_.window, block_, tensor_.newest_row, error_, chosen);
@@ -194,7 +204,7 @@ class BlockStep {
     Floats sums[kStatistics] = {};
     with_weight_format(tensor_, [&](auto tag, auto stochastic) {
       using W = decltype(tag);
-      W* const weights = open_block<W>(tensor_.weight, block_, spare_);
+      W* const weights = open_block<W>(tensor_.weight, block_, staging_);
       const auto move = [&](int i, auto count) {
         Floats update = load(updates + i);
         CodedError<Floats> error;
@@ -227,7 +237,8 @@ class BlockStep {
   float *const error_, *const levels_, *const update_;
   MomentPair* const moments_;
   int32_t* const positions_;
-  char* const spare_;
+  char* const staging_;
+  Selector selector_;
   Prefetcher prefetch_;
   Floats gradient_squares_{};
   int64_t non_finite_ = 0;

@@ -24,6 +24,32 @@ CT_INLINE int list_bits(const void* masks, int words, int32_t* list, Prefetch& p
   return static_cast<int>(next - list);
 }
 
+// The greatest magnitudes of disjoint groups of a tile's elements, taken while the tile is filled.
+class GroupMaxima {
+ public:
+  CT_INLINE GroupMaxima(int32_t* maxima, int groups)
+      : maxima_(maxima), end_(maxima + groups), next_(maxima) {
+    for (int group = 0; group < groups; group += kLanes) store_raw(maxima + group, Ints{});
+  }
+
+  // Takes the vector at position i. Lanes past the tile's end must be zero.
+  CT_INLINE void observe(int64_t i, Floats x) {
+    held_ = greater(held_, magnitude(x));
+    if ((i & 3 * kLanes) == 3 * kLanes) flush();
+  }
+
+  // Must follow the last vector.
+  CT_INLINE void flush() {
+    store_raw(next_, greater(load_raw<Ints>(next_), held_));
+    held_ = Ints{};
+    next_ = next_ + kLanes == end_ ? maxima_ : next_ + kLanes;
+  }
+
+ private:
+  int32_t *const maxima_, *const end_, *next_;
+  Ints held_{};
+};
+
 class Selector {
  public:
   static CT_INLINE int64_t scratch_bytes(int length) { return 2 * tile_bytes(length); }
@@ -35,26 +61,32 @@ class Selector {
         k_(k),
         unused_bits_(unused_bits),
         // An odd multiple of 16 spreads a matrix's columns over the groups.
-        groups_(lesser(16 * (divide_up(k, 4) | 1), padded_)),
+        groups_(lesser(16 * (divide_up(k, 4) | 1), greater(padded_ / 4, round_up(k, 16)))),
         keys_(static_cast<int32_t*>(scratch)),
         positions_(keys_ + padded_ + 16) {}
 
-  // Finds the group maxima. Returns the greatest magnitude.
+  CT_INLINE GroupMaxima groups() const { return {keys_, groups_}; }
+
+  // For a tile that was filled unobserved.
   template <class Prefetch>
-  CT_INLINE int32_t survey(Prefetch& prefetch) {
+  CT_INLINE void observe_tile(Prefetch& prefetch) const {
+    GroupMaxima maxima = groups();
+    const float* const tile = tile_;
+    int64_t first = 0;
+    for (; first + 64 <= length_; first += 64, prefetch.tick()) {
+#pragma GCC unroll 16
+      for (int i = 0; i < 64; i += kLanes) maxima.observe(i, load(tile + first + i));
+    }
+    for_vectors(first, length_, [&](int i, auto n) { maxima.observe(i, load(tile + i, n)); });
+    maxima.flush();
+  }
+
+  // After `groups()` has observed the tile: returns the greatest magnitude.
+  CT_INLINE int32_t survey() {
     for (int i = length_; i < padded_; ++i) tile_[i] = 0.0f;
     Ints least = Ints{} + INT32_MAX, most{};
     for (int group = 0; group < groups_; group += kLanes) {
-      const auto at = [&](int i) { return magnitude(load(tile_ + i)); };
-      Ints maxima{};
-      int i = group;
-      for (; i + 3 * groups_ < padded_; i += 4 * groups_) {
-        maxima = greater(maxima, greater(greater(at(i), at(i + groups_)),
-                                         greater(at(i + 2 * groups_), at(i + 3 * groups_))));
-        if (group % 16 == 0) prefetch.tick();
-      }
-      for (; i < padded_; i += groups_) maxima = greater(maxima, at(i));
-      store_raw(keys_ + group, maxima);
+      const Ints maxima = load_raw<Ints>(keys_ + group);
       least = lesser(least, maxima);
       most = greater(most, maxima);
     }

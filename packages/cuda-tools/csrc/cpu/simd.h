@@ -109,7 +109,8 @@ CT_INLINE Shorts narrow_words(Words x) {
 // The upper 16 bits of each lane of a, and then of b.
 CT_INLINE Words high_halves(Words a, Words b) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
-  return Words(_mm256_permute4x64_epi64(_mm256_packus_epi32(__m256i(a >> 16), __m256i(b >> 16)), 0xD8));
+  return Words(
+      _mm256_permute4x64_epi64(_mm256_packus_epi32(__m256i(a >> 16), __m256i(b >> 16)), 0xD8));
 #elif defined(__SSE2__) && !defined(__AVX2__)
   return Words(_mm_packs_epi32(__m128i(Ints(a) >> 16), __m128i(Ints(b) >> 16)));
 #else

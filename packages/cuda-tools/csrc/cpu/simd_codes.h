@@ -91,8 +91,9 @@ CT_INLINE void pack_nibbles(Words codes, uint8_t* bytes) {
 #endif
 }
 
-// The same for four vectors, which can share the narrowing steps.
-CT_INLINE void pack_nibbles(const Words (&codes)[4], uint8_t* bytes) {
+// The same for as many vectors as can share the narrowing steps.
+constexpr int kPackedVectors = kLanes == 8 ? 8 : 4;
+CT_INLINE void pack_nibbles(const Words (&codes)[kPackedVectors], uint8_t* bytes) {
 #if defined(__AVX512F__)
   const __m512i low = _mm512_packus_epi32(__m512i(codes[0]), __m512i(codes[1]));
   const __m512i high = _mm512_packus_epi32(__m512i(codes[2]), __m512i(codes[3]));
@@ -101,14 +102,15 @@ CT_INLINE void pack_nibbles(const Words (&codes)[4], uint8_t* bytes) {
   const __m512i pairs = _mm512_maddubs_epi16(all, _mm512_set1_epi16(0x0110));
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(bytes), _mm512_cvtepi16_epi8(pairs));
 #elif defined(__AVX2__)
-  const __m256i low = _mm256_packus_epi32(__m256i(codes[0]), __m256i(codes[1]));
-  const __m256i high = _mm256_packus_epi32(__m256i(codes[2]), __m256i(codes[3]));
-  const __m256i pairs =
-      _mm256_maddubs_epi16(_mm256_packus_epi16(low, high), _mm256_set1_epi16(0x0110));
-  const __m256i packed = _mm256_packus_epi16(pairs, pairs);
-  _mm_storeu_si128(
-      reinterpret_cast<__m128i*>(bytes),
-      _mm_unpacklo_epi16(_mm256_castsi256_si128(packed), _mm256_extracti128_si256(packed, 1)));
+  const auto pairs = [&](int i) {
+    const __m256i low = _mm256_packus_epi32(__m256i(codes[i]), __m256i(codes[i + 1]));
+    const __m256i high = _mm256_packus_epi32(__m256i(codes[i + 2]), __m256i(codes[i + 3]));
+    return _mm256_maddubs_epi16(_mm256_packus_epi16(low, high), _mm256_set1_epi16(0x0110));
+  };
+  const __m256i halves = _mm256_permute4x64_epi64(_mm256_packus_epi16(pairs(0), pairs(4)), 0xD8);
+  const Words order = words_from([](int lane) { return 0x09080100 + lane % 4 * 0x02020202; });
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(bytes),
+                      _mm256_shuffle_epi8(halves, __m256i(order)));
 #elif defined(__SSE2__)
   const __m128i all = _mm_packus_epi16(_mm_packs_epi32(__m128i(codes[0]), __m128i(codes[1])),
                                        _mm_packs_epi32(__m128i(codes[2]), __m128i(codes[3])));

@@ -6,6 +6,8 @@
 
 // Inlines all that a function calls, lambdas too, so that vectors stay in registers.
 #define CT_FLATTEN __attribute__((flatten))
+// For a large lambda with several callers, which GCC 12 leaves out of that.
+#define CT_INLINED __attribute__((always_inline))
 
 namespace cuda_tools::CT_BACKEND {
 
