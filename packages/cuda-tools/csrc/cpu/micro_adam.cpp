@@ -43,7 +43,7 @@ class BlockStep {
         staging_(scratch + layout.staging),
         selector_(error_, block.length, k_, unused_bits(tensor.gradient.dtype),
                   scratch + layout.selection),
-        prefetch_{Stream(tensor.weight, pass == Pass::survey ? Block{} : block, ticks()),
+        prefetch_{Stream(tensor.weight, pass == Pass::survey ? Block{} : half_ahead(block), ticks()),
                   Stream(tensor.gradient, tensor.window.tiling.block(block.index + 1), ticks())} {}
 
   // Returns how many gradient elements were not finite.
@@ -59,16 +59,33 @@ class BlockStep {
     remove_newest_row();
     encode();
     if (pass_ == Pass::survey) return 0;
-    rebuild_update();
-    move_weights();
+    sum_moments();
+    if (moves_only_entries()) {
+      move_entries();
+    } else {
+      spread_update();
+      move_weights();
+    }
     return non_finite_;
   }
 
  private:
   // About how often the stages between reading the gradient and moving the weights tick.
   int ticks() const {
-    const int entries = pass_ == Pass::survey ? 0 : tensor_.filled_rows * k_;
-    return 4 * divide_up(block_.length, 64) + entries / 4 + entries / kLanes;
+    const int listed = pass_ == Pass::survey ? 0 : entries();
+    return 4 * divide_up(block_.length, 64) + listed / 4 + listed / kLanes;
+  }
+
+  // The weights are needed well before the last tick.
+  static Block half_ahead(const Block& block) {
+    return {block.index, block.begin + block.length / 2, block.length};
+  }
+
+  int entries() const { return tensor_.filled_rows * k_; }
+
+  // Without decay, a weight that is not in the window stays as it is.
+  bool moves_only_entries() const {
+    return !kErrorTiles && tensor_.rule.decay == 1.0f && entries() <= block_.length / 4;
   }
 
   void prefetch_next_state() const {
@@ -142,7 +159,7 @@ class BlockStep {
     const SparseRows& window = tensor_.window;
     const uint16_t* const offsets = window.offsets + window.start(block_);
     const BFloat16* const values = static_cast<BFloat16*>(window.values) + window.start(block_);
-    const int k = k_, entries = tensor_.filled_rows * k;
+    const int k = k_, entries = this->entries();
     const Ints last = Ints{} + (block_.length - 1);
     int32_t* const positions = positions_;
     float* const terms = reinterpret_cast<float*>(moments_);
@@ -161,39 +178,72 @@ class BlockStep {
       weights.age(tensor_.rule.betas);
       row = tensor_.row_before(row);
     }
+    store_raw(positions + entries, Ints{});
   }
 
-  // Fills the update tile. Roots are taken only at the window's entries.
-  [[gnu::noinline]] CT_FLATTEN void rebuild_update() {
+  // Calls use(entry, position) for each entry in order.
+  template <class Use>
+  CT_INLINE void for_entries(Prefetcher& prefetch, Use use) const {
+    const int32_t* const positions = positions_;
+    for_fetched(
+        entries(), [positions](int64_t entry) { return int64_t{positions[entry]}; }, use,
+        [&] { prefetch.tick(); });
+  }
+
+  // Gives the last entry at each position the whole moments there. So what is written for the
+  // entries in order ends up right.
+  [[gnu::noinline]] CT_FLATTEN void sum_moments() {
+    Prefetcher prefetch = prefetch_;
+    MomentPair* const moments = moments_;
+    float* const latest = update_;  // 1 + the latest entry seen at each position
+    list_entries();
+    if constexpr (kErrorTiles) memset(latest, 0, block_.length * sizeof(float));
+    moments[-1] = MomentPair{};
+    for_entries(prefetch, [&](int64_t entry, int64_t position) {
+      moments[entry] += moments[int64_t{bit_cast<int32_t>(latest[position])} - 1];
+      latest[position] = bit_cast<float>(static_cast<int32_t>(entry + 1));
+    });
+    prefetch_ = prefetch;
+  }
+
+  // Writes value(the first entry, updates) of each vector of entries to its positions in `target`.
+  // Roots are taken only here.
+  template <class T, class Value>
+  CT_INLINE void write_entries(T* target, Value value) {
     Prefetcher prefetch = prefetch_;
     const MicroAdamRule rule = tensor_.rule;
-    const int entries = tensor_.filled_rows * k_;
-    float* const update = update_;
-    MomentPair* const moments = moments_;
-    const int32_t* const positions = positions_;
-    list_entries();
-    if constexpr (kErrorTiles) memset(update, 0, block_.length * sizeof(float));
-
-    // The tile first holds, for each position, 1 + the latest entry seen there. Each entry adds the
-    // sums of the one before it, so the last has the whole moments, and its update is written last.
-    moments[-1] = MomentPair{};
-    const auto position_of = [positions](int64_t entry) { return int64_t{positions[entry]}; };
-    const auto tick = [&] { prefetch.tick(); };
-    const auto accumulate = [&](int64_t entry, int64_t position) {
-      moments[entry] += moments[int64_t{bit_cast<int32_t>(update[position])} - 1];
-      update[position] = bit_cast<float>(static_cast<int32_t>(entry + 1));
-    };
-    for_fetched(entries, position_of, accumulate, tick);
-    float* const values = reinterpret_cast<float*>(moments);
-    for (int entry = 0; entry < entries; entry += kLanes) {
-      const Floats a = load(values + 2 * entry), b = load(values + 2 * entry + kLanes);
-      store(values + entry, update_from_moments(even_lanes(a, b), odd_lanes(a, b), rule));
+    const float* const terms = reinterpret_cast<const float*>(moments_);
+    T* const values = reinterpret_cast<T*>(moments_);
+    for (int64_t entry = 0, end = entries(); entry < end; entry += kLanes) {
+      const Floats a = load(terms + 2 * entry), b = load(terms + 2 * entry + kLanes);
+      store(values + entry,
+            value(entry, update_from_moments(even_lanes(a, b), odd_lanes(a, b), rule)));
       prefetch.tick();
     }
-    for_fetched(
-        entries, position_of,
-        [&](int64_t entry, int64_t position) { update[position] = values[entry]; }, tick);
+    for_entries(prefetch, [&](int64_t entry, int64_t position) {
+      store_raw(target + position, load_raw<T>(values + entry));
+    });
     prefetch_ = prefetch;
+  }
+
+  [[gnu::noinline]] CT_FLATTEN void spread_update() {
+    write_entries(update_, [](int64_t, Floats update) { return update; });
+  }
+
+  [[gnu::noinline]] CT_FLATTEN void move_entries() {
+    const MicroAdamRule rule = tensor_.rule;
+    const int32_t* const positions = positions_;
+    const uint32_t start = block_.begin;
+    with_weight_format(tensor_, [&](auto tag, auto stochastic) {
+      using W = decltype(tag);
+      W* const weights = open_block<W>(tensor_.weight, block_, staging_);
+      write_entries(weights, [&](int64_t entry, Floats update) {
+        const Words places = load_raw<Words>(positions + entry) + start;
+        return next_weight<W, stochastic, Floats>(gather(weights, positions + entry), update,
+                                                  nullptr, places, rule);
+      });
+      close_block(tensor_.weight, block_, weights);
+    });
   }
 
   [[gnu::noinline]] CT_FLATTEN void move_weights() {

@@ -100,7 +100,7 @@ class Selector {
     const int32_t bound = threshold(groups_, least_, k_ / 8, prefetch);
     const int count = collect(bound, prefetch);
     for (int j = 0; j < count; ++j) keys_[j] = magnitude(tile_[positions_[j]]);
-    store_raw(keys_ + count, Ints{} - 1);
+    for (int j = 0; j < 16; j += kLanes) store_raw(keys_ + count + j, Ints{} - 1);
     const int32_t cut = threshold(count, bound, 0, prefetch);
     int ties = k_ - count_above(count, cut);
     int32_t* next = positions_;
@@ -122,7 +122,9 @@ class Selector {
     const Ints limit = Ints{} + key;
     if constexpr (kLanes < 16) {  // only AVX-512 gets a mask for free
       Ints above{};
-      for (int j = 0; j < count; j += kLanes) above -= load_raw<Ints>(keys_ + j) > limit;
+      for (int64_t first = 0; first < count; first += 16) {
+        for (int j = 0; j < 16; j += kLanes) above -= load_raw<Ints>(keys_ + first + j) > limit;
+      }
       return reduce(above, kAdd);
     } else {
       int above = 0;

@@ -40,6 +40,15 @@ CT_INLINE Floats load(const T* source, Count count = {}) {
   }
 }
 
+// The elements at kLanes positions. Gather instructions are slower on many processors.
+template <class T>
+CT_INLINE Floats gather(const T* source, const int32_t* positions) {
+  using Raw = std::conditional_t<sizeof(T) == 4, uint32_t, uint16_t>;
+  const Words x = words_from([&](int lane) { return load_raw<Raw>(source + positions[lane]); });
+  if constexpr (is_float16<T>) return widen_float16(narrow_words(x));
+  return Floats(is_bfloat16<T> ? x << 16 : x);
+}
+
 // Rounds to float16, but for bfloat16 the values must be rounded already.
 template <class T, class Count = Whole>
 CT_INLINE void store(T* target, Floats x, Count count = {}) {
