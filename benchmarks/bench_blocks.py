@@ -35,11 +35,11 @@ def pairs_for(x: torch.Tensor) -> list[tuple[Contender, Callable[[], object]]]:
             lambda: blocks.gather(1, blocks.abs().topk(41, sorted=False).indices),
         ),
         (
-            Contender("gather_rows", lambda: ct.gather_rows(x, rows, validate=False)),
+            Contender("gather_rows", lambda: ct.gather_rows(x, rows)),
             lambda: blocks.gather(1, offsets),
         ),
         (
-            Contender("scatter_rows", lambda: ct.scatter_rows(rows, out, validate=False)),
+            Contender("scatter_rows", lambda: ct.scatter_rows(rows, out)),
             lambda: out.view(-1, 4096).scatter_add_(1, offsets, values),
         ),
         (Contender("encode4", lambda: ct.encode4(x), coded_size), lambda: _plain_encode(x)),

@@ -116,3 +116,27 @@ def test_autograd_notices_a_scatter(device):
     ct.scatter_rows(ct.block_topk(x, 0.5), x)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def fault_in(rows):
+    try:
+        return rows.validate()
+    except IndexError as error:
+        return str(error)
+
+
+def test_validation_finds_the_faults_that_the_reference_does(device):
+    draw, faults = random.Random(0), []
+    for _ in range(300):
+        length, block_size = draw.randint(1, 700), draw.choice([7, 64, 300])
+        vectors = torch.randn(2, length, device=device)
+        rows = filled_rows(vectors, draw.choice([0.01, 0.2, 1]), block_size, draw.choice(DTYPES))
+        entry = draw.randrange(len(rows.offsets))
+        if draw.random() < 0.7:
+            rows.offsets[entry] = draw.choice([0, -1, block_size, rows.offsets[entry - 1].item()])
+        else:
+            rows.values[entry] = draw.choice([-0.0, 1, math.nan])
+        with reference():
+            faults.append(fault_in(rows))
+        assert fault_in(rows) == faults[-1]
+    assert 50 < faults.count(None) < 250

@@ -28,6 +28,13 @@ class Call {
     body(*backend_, context_);
   }
 
+  // For one of CT_CPU_OPERATIONS.
+  template <class Kernel, class Arguments>
+  void run_on_cpu(Kernel Backend::* kernel, const Arguments& args) const {
+    require(backend_->*kernel, "only the CPU levels have this kernel");
+    run([&](const Backend& backend, const Context& context) { (backend.*kernel)(context, args); });
+  }
+
  private:
   static void* allocate(void* call, int64_t bytes);
 

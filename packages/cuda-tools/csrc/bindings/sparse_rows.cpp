@@ -22,6 +22,17 @@ void block_topk(nb::tuple options, nb::handle x, nb::handle rows, int64_t row) {
       [&](const Backend& backend, const Context& context) { backend.block_topk(context, args); });
 }
 
+bool rows_are_sound(nb::tuple options, nb::handle rows) {
+  const Tensor offsets(rows.attr("offsets"), "offsets");
+  const Call call(options, offsets.device());
+  bool sound = true;
+  const CheckArguments args{RowFormat::of(rows).view(field<int64_t>(rows, "length"), offsets,
+                                                     call.tensor(rows.attr("values"), "values")),
+                            &sound};
+  if (offsets.length() > 0) call.run_on_cpu(&Backend::check_rows, args);
+  return sound;
+}
+
 void gather_rows(nb::tuple options, nb::handle x, nb::handle rows, nb::handle out) {
   const Tensor source(x, "x");
   const Call call(options, source.device());
@@ -47,6 +58,7 @@ void scatter_rows(nb::tuple options, nb::handle rows, nb::handle coefficients, n
 
 void bind_sparse_rows(nb::module_& module) {
   module.def("block_topk", block_topk);
+  module.def("rows_are_sound", rows_are_sound);
   module.def("gather_rows", gather_rows);
   module.def("scatter_rows", scatter_rows);
 }

@@ -28,14 +28,6 @@ void copy_triangles(nb::tuple options, nb::handle full, nb::handle packed, bool 
   });
 }
 
-template <class Kernel, class Arguments>
-void run_on_cpu(const Call& call, Kernel Backend::* kernel, const Arguments& args) {
-  call.run([&](const Backend& backend, const Context& context) {
-    require(backend.*kernel, "only the CPU levels have this kernel");
-    (backend.*kernel)(context, args);
-  });
-}
-
 // `patches` is a Patches.
 PatchAxis axis_of(const Tensor& images, nb::handle patches, int which) {
   const auto pair = [&](const char* name) {
@@ -81,7 +73,7 @@ void patch_gram(nb::tuple options, nb::handle x, nb::handle patches, nb::handle 
                                 scale,
                                 weight,
                                 call.tensor(out, "out").array<float>(triangle(size))};
-  run_on_cpu(call, &Backend::patch_gram, args);
+  call.run_on_cpu(&Backend::patch_gram, args);
 }
 
 int64_t side_of(const Tensor& matrix) {
@@ -97,7 +89,7 @@ void invert(nb::tuple options, nb::handle symmetric, nb::handle out) {
   const InverseArguments args{matrix.array<float>(size * size),
                               call.tensor(out, "out").array<float>(triangle(size)),
                               static_cast<int32_t>(size)};
-  run_on_cpu(call, &Backend::invert, args);
+  call.run_on_cpu(&Backend::invert, args);
 }
 
 void eigh(nb::tuple options, nb::handle symmetric, nb::handle values, nb::handle vectors) {
@@ -107,7 +99,7 @@ void eigh(nb::tuple options, nb::handle symmetric, nb::handle values, nb::handle
   const EighArguments args{
       matrix.array<float>(size * size), call.tensor(values, "values").array<float>(size),
       call.tensor(vectors, "vectors").array<float>(size * size), static_cast<int32_t>(size)};
-  run_on_cpu(call, &Backend::eigh, args);
+  call.run_on_cpu(&Backend::eigh, args);
 }
 
 }  // namespace

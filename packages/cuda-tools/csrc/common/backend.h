@@ -30,6 +30,12 @@ struct TopKArguments {
 };
 
 // The gathered values go to `rows.values`, which has the source's dtype.
+// Clears `*sound` unless each row has ascending offsets within its block, or is all zeros.
+struct CheckArguments {
+  SparseRows rows;
+  bool* sound;
+};
+
 struct GatherArguments {
   DenseView source;
   SparseRows rows;
@@ -87,8 +93,9 @@ struct InverseArguments {
   X(decode_messages, const Context&, const DecodeArguments&)  \
   X(micro_adam, const Context&, const MicroAdamArguments&, Pass)
 
-// These are null on a GPU, where cuBLAS and cuSOLVER serve.
+// These are null on a GPU, where PyTorch, cuBLAS and cuSOLVER serve.
 #define CT_CPU_OPERATIONS(X)                               \
+  X(check_rows, const Context&, const CheckArguments&)     \
   X(patch_gram, const Context&, const PatchGramArguments&) \
   X(invert, const Context&, const InverseArguments&)       \
   X(eigh, const Context&, const EighArguments&)

@@ -43,8 +43,9 @@ class BlockStep {
         staging_(scratch + layout.staging),
         selector_(error_, block.length, k_, unused_bits(tensor.gradient.dtype),
                   scratch + layout.selection),
-        prefetch_{Stream(tensor.weight, pass == Pass::survey ? Block{} : half_ahead(block), ticks()),
-                  Stream(tensor.gradient, tensor.window.tiling.block(block.index + 1), ticks())} {}
+        prefetch_{
+            Stream(tensor.weight, pass == Pass::survey ? Block{} : half_ahead(block), ticks()),
+            Stream(tensor.gradient, tensor.window.tiling.block(block.index + 1), ticks())} {}
 
   // Returns how many gradient elements were not finite.
   int64_t run() {

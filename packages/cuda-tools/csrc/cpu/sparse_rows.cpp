@@ -24,6 +24,46 @@ void block_topk(const Context& context, const TopKArguments& args) {
       });
 }
 
+static bool is_unwritten(const SparseRows& rows, int64_t start, int length) {
+  bool zeros = true;
+  with_dtype(rows.dtype, [&](auto tag) {
+    const auto* const values = static_cast<const decltype(tag)*>(rows.values) + start;
+    for_vectors(0, length, [&](int j, auto count) {
+      const Words offsets = widen_shorts(load_raw<Shorts>(rows.offsets + start + j, count));
+      zeros &= !greater_mask(magnitude(load(values + j, count)) | Ints(offsets), Ints{});
+    });
+  });
+  return zeros;
+}
+
+// How many of `pairs` pairs of neighbours do not ascend.
+static CT_INLINE int count_descents(const uint16_t* offsets, int pairs) {
+  int descents = 0;
+  for (int j = 0; j < pairs; ++j) descents += offsets[j] >= offsets[j + 1];
+  return descents;
+}
+
+static bool is_sound(const SparseRows& rows, const Block& block) {
+  const int k = rows.kept_in(block);
+  const uint16_t* const offsets = rows.offsets + rows.start(block);
+  // One long loop is quicker than one for each row, so descents between rows are taken off after.
+  int descents = count_descents(offsets, rows.rows * k - 1), largest = 0;
+  for (int end = k; end <= rows.rows * k; end += k) {
+    largest = greater<int>(largest, offsets[end - 1]);
+    descents -= end < rows.rows * k && offsets[end - 1] >= offsets[end];
+  }
+  for (int row = rows.rows - 1; row >= 0 && descents > 0; --row) {
+    if (is_unwritten(rows, rows.start(block, row), k)) descents -= k - 1;
+  }
+  return descents == 0 && largest < block.length;
+}
+
+void check_rows(const Context& context, const CheckArguments& args) {
+  for_blocks(context, args.rows.tiling, 0, [&](const Block& block, char*) {
+    if (!is_sound(args.rows, block)) __atomic_store_n(args.sound, false, __ATOMIC_RELAXED);
+  });
+}
+
 // Calls visit(entry, position) for some of a block's entries, and prefetches the next block's.
 template <class Visit>
 static CT_INLINE void for_entries(const SparseRows& rows, const Block& block, const DenseView& view,
@@ -36,11 +76,14 @@ static CT_INLINE void for_entries(const SparseRows& rows, const Block& block, co
   const size_t size = bytes_of(view.dtype);
   const uintptr_t base =
       reinterpret_cast<uintptr_t>(view.data) + (block.begin + block.length) * size;
-#pragma GCC unroll 4
-  for (int entry = first; entry < end; ++entry) {
-    if (ahead) prefetch_line(base + offsets[next + entry] * size);
-    visit(entry, clamp_offset(offsets[entry], block));
-  }
+  const auto walk = [&](auto prefetches) {
+    const auto fetch = [&](int64_t j) {
+      if (prefetches) prefetch_line(base + offsets[next + first + j] * size);
+      return clamp_offset(offsets[first + j], block);
+    };
+    for_fetched(end - first, fetch, [&](int64_t j, int64_t at) { visit(first + j, at); });
+  };
+  ahead ? walk(std::true_type{}) : walk(std::false_type{});
 }
 
 void gather_rows(const Context& context, const GatherArguments& args) {
@@ -52,7 +95,7 @@ void gather_rows(const Context& context, const GatherArguments& args) {
       const T* const source = open_block<T>(args.source, block, staging);
       T* const values = static_cast<T*>(rows.values) + rows.start(block);
       for_entries(rows, block, args.source, 0, rows.rows * rows.kept_in(block),
-                  [=](int entry, int position) {
+                  [=](int64_t entry, int64_t position) {
                     memcpy(values + entry, static_cast<const void*>(source + position), sizeof(T));
                   });
     });
@@ -70,10 +113,11 @@ void scatter_rows(const Context& context, const ScatterArguments& args) {
       const auto* const values = static_cast<const decltype(tag)*>(rows.values) + rows.start(block);
       for (int row = 0, k = rows.kept_in(block); row < rows.rows; ++row) {
         const float coefficient = args.coefficients[row];
-        for_entries(rows, block, args.target, row * k, (row + 1) * k, [=](int entry, int position) {
-          store_raw(sums + position,
-                    load_raw<float>(sums + position) + coefficient * widen(values[entry]));
-        });
+        for_entries(
+            rows, block, args.target, row * k, (row + 1) * k, [=](int64_t entry, int64_t position) {
+              store_raw(sums + position,
+                        load_raw<float>(sums + position) + coefficient * widen(values[entry]));
+            });
       }
     });
     if (!direct) write_tile(args.target, block, sums, scratch + bytes);

@@ -74,6 +74,15 @@ def _tensors_in(arguments: object) -> Iterator[torch.Tensor]:
             yield from _tensors_in(vars(leaf))
 
 
+def call_options(device: torch.device) -> tuple[object, ...]:
+    """Return the first argument of a native call."""
+
+    def allocate(size: int) -> torch.Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=device)
+
+    return _cpu_backend, torch.get_num_threads(), allocate
+
+
 def dispatch(
     device: torch.device,
     kernel: Callable[..., None],
@@ -82,11 +91,7 @@ def dispatch(
     **kwargs: Arguments.kwargs,
 ) -> None:
     """Run an operation by its kernel or, where the device has none, by its reference."""
-
-    def allocate(size: int) -> torch.Tensor:
-        return torch.empty(size, dtype=torch.uint8, device=device)
-
-    options = (_cpu_backend, torch.get_num_threads(), allocate)
+    options = call_options(device)
     if device.type == "cpu" and _cpu_backend != "reference":
         kernel(options, *args, **kwargs)
     elif device.type == "cuda" and _core.CUDA_VERSION:

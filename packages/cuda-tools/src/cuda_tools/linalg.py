@@ -15,10 +15,13 @@ from cuda_tools.triangles import pack_triangle, unpack_triangle
 _SIZES = range(24, 5000)
 
 
-def _has_kernel(matrices: torch.Tensor) -> bool:
+def _require_square(matrices: torch.Tensor) -> None:
     checks.float_tensor("matrices", matrices, checks.WIDE_FLOAT_DTYPES)
     if matrices.ndim < 2 or matrices.shape[-2] != matrices.shape[-1]:
         raise ValueError(f"matrices must be square, not of shape {list(matrices.shape)}")
+
+
+def _has_kernel(matrices: torch.Tensor) -> bool:
     narrow = matrices.dtype == torch.float32
     return narrow and matrices.shape[-1] in _SIZES and runs_cpu_kernels(matrices)
 
@@ -37,6 +40,7 @@ def eigh(matrices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         >>> eigh(torch.tensor([[2.0, 1.0], [1.0, 2.0]]))[0]
         tensor([1., 3.])
     """
+    _require_square(matrices)
     if not _has_kernel(matrices):
         values, vectors = torch.linalg.eigh(matrices)
         return values, vectors.contiguous()
@@ -66,6 +70,7 @@ def spd_inverse(matrices: torch.Tensor) -> torch.Tensor:
         >>> spd_inverse(torch.tensor([[4.0]]))
         tensor([[0.2500]])
     """
+    _require_square(matrices)
     if not _has_kernel(matrices):
         return _by_cholesky(matrices)
     size = matrices.shape[-1]

@@ -3,8 +3,6 @@
 Dense tensors may have any shape and strides; they are read in row-major order.
 """
 
-import dataclasses
-
 import torch
 
 from cuda_tools import _core, checks
@@ -55,7 +53,9 @@ def gather_rows(
         rows.validate()
     values = torch.empty_like(rows.offsets, dtype=x.dtype)
     dispatch(x.device, _core.gather_rows, reference.gather_rows, x, rows, values)
-    return dataclasses.replace(rows, values=values)
+    return BlockSparseRows(
+        rows.offsets, values, rows.length, rows.count, rows.density, rows.block_size
+    )
 
 
 def scatter_rows(

@@ -114,7 +114,8 @@ class MicroAdam(cuda_tools.KernelOptimizer[MicroAdamSettings]):
         window, error = settings.window(state, length), settings.error(state, length)
         window.validate()
         cuda_tools.checks.finite("window_values", window.values)
-        if not ((error.lo <= error.hi) & (error.hi.float() - error.lo.float()).isfinite()).all():
+        ends = (error.hi.float() - error.lo).aminmax() if length else ()
+        if not all(0 <= end.item() < math.inf for end in ends):
             raise ValueError("error_lo and error_hi are not finite ranges")
 
     def apply(self, work: list[Work[MicroAdamSettings]], non_finite: torch.Tensor) -> None:
