@@ -76,6 +76,10 @@ Tensor Call::tensor(nb::handle object, const char* name) const {
 void* Call::allocate(void* owner, int64_t bytes) {
   const nb::gil_scoped_acquire locked;
   Call& call = *static_cast<Call*>(owner);
+  if (call.device_.is_cpu() && bytes <= kSmallScratch) {
+    return call.small_scratch_.emplace_back(new Line[divide_up<int64_t>(bytes, sizeof(Line))])
+        .get();
+  }
   const nb::object memory = call.allocator_(bytes);
   call.scratch_.append(memory);
   return call.tensor(memory, "scratch").array<uint8_t>(bytes);

@@ -1,6 +1,7 @@
 // One native call: its device, back end, stream and scratch memory.
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "bindings/tensor.h"
@@ -36,6 +37,13 @@ class Call {
   }
 
  private:
+  // Asking PyTorch for less would take as long as the work that needs it.
+  static constexpr int64_t kSmallScratch = 1 << 15;
+
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+
   static void* allocate(void* call, int64_t bytes);
 
   Device device_;
@@ -43,6 +51,7 @@ class Call {
   Context context_;
   nb::object allocator_;
   nb::list scratch_;
+  std::vector<std::unique_ptr<Line[]>> small_scratch_;
 };
 
 }  // namespace cuda_tools

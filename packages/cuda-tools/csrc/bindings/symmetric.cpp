@@ -76,30 +76,40 @@ void patch_gram(nb::tuple options, nb::handle x, nb::handle patches, nb::handle 
   call.run_on_cpu(&Backend::patch_gram, args);
 }
 
-int64_t side_of(const Tensor& matrix) {
-  const int64_t size = matrix.size(-1);
-  require(size >= 1 && size <= 1 << 16, "the matrix cannot have ", size, " columns");
-  return size;
+// Calls body(call, index, count, elements) for each of some square matrices. Each has a
+// call of its own, so that their scratch memory does not add up.
+template <class Body>
+void for_matrices(nb::tuple options, const Tensor& matrices, Body&& body) {
+  const int64_t size = matrices.size(-1), area = size * size;
+  require(size >= 1 && size <= 1 << 16, "the matrices cannot have ", size, " columns");
+  const int64_t count = matrices.length() / area;
+  const float* const elements = matrices.array<float>(count * area);
+  for (int64_t i = 0; i < count; ++i) {
+    body(Call(options, matrices.device()), i, count, elements + i * area);
+  }
 }
 
 void invert(nb::tuple options, nb::handle symmetric, nb::handle out) {
-  const Tensor matrix(symmetric, "the matrix");
-  const Call call(options, matrix.device());
-  const int64_t size = side_of(matrix);
-  const InverseArguments args{matrix.array<float>(size * size),
-                              call.tensor(out, "out").array<float>(triangle(size)),
-                              static_cast<int32_t>(size)};
-  call.run_on_cpu(&Backend::invert, args);
+  const Tensor matrices(symmetric, "the matrices");
+  const auto size = static_cast<int32_t>(matrices.size(-1));
+  for_matrices(options, matrices, [&](const Call& call, int64_t i, int64_t count, auto matrix) {
+    float* const triangles = call.tensor(out, "out").array<float>(count * triangle(size));
+    call.run_on_cpu(&Backend::invert,
+                    InverseArguments{matrix, triangles + i * triangle(size), size});
+  });
 }
 
 void eigh(nb::tuple options, nb::handle symmetric, nb::handle values, nb::handle vectors) {
-  const Tensor matrix(symmetric, "the matrix");
-  const Call call(options, matrix.device());
-  const int64_t size = side_of(matrix);
-  const EighArguments args{
-      matrix.array<float>(size * size), call.tensor(values, "values").array<float>(size),
-      call.tensor(vectors, "vectors").array<float>(size * size), static_cast<int32_t>(size)};
-  call.run_on_cpu(&Backend::eigh, args);
+  const Tensor matrices(symmetric, "the matrices");
+  const auto size = static_cast<int32_t>(matrices.size(-1));
+  for_matrices(options, matrices, [&](const Call& call, int64_t i, int64_t count, auto matrix) {
+    const auto part = [&](nb::handle all, const char* name, int64_t length) {
+      return call.tensor(all, name).array<float>(count * length) + i * length;
+    };
+    call.run_on_cpu(&Backend::eigh,
+                    EighArguments{matrix, part(values, "values", size),
+                                  part(vectors, "vectors", int64_t{size} * size), size});
+  });
 }
 
 }  // namespace

@@ -30,7 +30,6 @@ def _by_lapack(matrix: torch.Tensor, values: torch.Tensor, vectors: torch.Tensor
     torch.linalg.eigh(matrix, out=(values, vectors))
 
 
-@torch.no_grad()
 def eigh(matrices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Return `torch.linalg.eigh(matrices)`, outside autograd and with contiguous vectors.
 
@@ -42,14 +41,11 @@ def eigh(matrices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """
     _require_square(matrices)
     if not _has_kernel(matrices):
-        values, vectors = torch.linalg.eigh(matrices)
+        values, vectors = torch.linalg.eigh(matrices.detach())
         return values, vectors.contiguous()
-    size = matrices.shape[-1]
-    flat = matrices.contiguous().view(-1, size, size)
-    values, vectors = flat.new_empty(len(flat), size), torch.empty_like(flat)
-    for arguments in zip(flat, values, vectors, strict=True):
-        dispatch(flat.device, _core.eigh, _by_lapack, *arguments)
-    return values.view(matrices.shape[:-1]), vectors.view(matrices.shape)
+    values, vectors = matrices.new_empty(matrices.shape[:-1]), matrices.new_empty(matrices.shape)
+    dispatch(matrices.device, _core.eigh, _by_lapack, matrices.contiguous(), values, vectors)
+    return values, vectors
 
 
 def _by_cholesky(matrices: torch.Tensor) -> torch.Tensor:
@@ -62,7 +58,6 @@ def _invert_packed(matrix: torch.Tensor, triangle: torch.Tensor) -> None:
     triangle.copy_(pack_triangle(_by_cholesky(matrix)))
 
 
-@torch.no_grad()
 def spd_inverse(matrices: torch.Tensor) -> torch.Tensor:
     """Return the inverses of symmetric matrices, or NaN in those that are not positive definite.
 
@@ -72,10 +67,7 @@ def spd_inverse(matrices: torch.Tensor) -> torch.Tensor:
     """
     _require_square(matrices)
     if not _has_kernel(matrices):
-        return _by_cholesky(matrices)
-    size = matrices.shape[-1]
-    flat = matrices.contiguous().view(-1, size, size)
-    triangles = flat.new_empty(len(flat), triangle_length(size))
-    for arguments in zip(flat, triangles, strict=True):
-        dispatch(flat.device, _core.invert, _invert_packed, *arguments)
-    return unpack_triangle(triangles).view(matrices.shape)
+        return _by_cholesky(matrices.detach())
+    triangles = matrices.new_empty((*matrices.shape[:-2], triangle_length(matrices.shape[-1])))
+    dispatch(matrices.device, _core.invert, _invert_packed, matrices.contiguous(), triangles)
+    return unpack_triangle(triangles)

@@ -42,6 +42,7 @@ def _chunks(images: torch.Tensor, patches: Patches) -> Iterator[torch.Tensor]:
     return map(patches.of, images.split(-(-_CHUNK_ELEMENTS // per_image)))
 
 
+@torch.no_grad()
 def _by_products(
     images: torch.Tensor,
     patches: Patches,
@@ -59,7 +60,6 @@ def _by_products(
     pack_triangle(total, add_to=out, weight=weight)
 
 
-@torch.no_grad()
 def add_patch_gram(
     images: torch.Tensor,
     patches: Patches,
@@ -82,17 +82,22 @@ def add_patch_gram(
     checks.float_tensor("out", out, checks.WIDE_FLOAT_DTYPES)
     if images.device != out.device:
         raise ValueError(f"the images are on {images.device}, but out is on {out.device}")
-    if images.ndim != 4 or out.ndim != 2 or not len(out) or images.shape[1] % len(out):
+    if (
+        images.ndim != 4
+        or out.ndim != 2
+        or not (groups := out.shape[0])
+        or images.shape[1] % groups
+    ):
         raise ValueError(
             f"images of shape {list(images.shape)} and an out of {list(out.shape)} are not "
             "[image, channel, row, column] and [group, triangle]"
         )
-    size = images.shape[1] // len(out) * math.prod(patches.kernel)
+    size = images.shape[1] // groups * math.prod(patches.kernel)
     if out.shape[1] != triangle_length(size):
         raise ValueError(f"out must have {triangle_length(size)} columns, not {out.shape[1]}")
     if not images.numel():
         return out
-    plain = len(out) == 1 and out.dtype == torch.float32 and images.dtype != torch.float64
+    plain = groups == 1 and out.dtype == torch.float32 and images.dtype != torch.float64
     if runs_cpu_kernels(images) and plain and max(patches.kernel) <= _MOST_TAPS:
         if not images.is_contiguous(memory_format=torch.channels_last):
             images = images.contiguous()

@@ -81,9 +81,9 @@ class Averages:
             device, non_blocking=device.type == "cuda"
         )
         if sums:
-            totals[-1] = torch.stack(
-                [part.sum().to(device).double() for part in sums.values()]
-            ).sum()
+            totals[-1] = (
+                torch.stack([part.sum().to(device) for part in sums.values()]).double().sum()
+            )
         counts, (terms, any_uneven, total) = self._pool.add(totals)[:-3], totals[-3:]
         if loss_terms is not None:
             terms = torch.zeros_like(terms).add_(loss_terms) * (
@@ -94,8 +94,9 @@ class Averages:
         scales = counts.reciprocal(), conventions.output_scales(self._options, counts, terms)
         keeps = torch.ones_like(counts).masked_fill_(taken, decay)
         weights = torch.stack(scales, 1).mul_(1 - decay).where(taken[:, None], 0)
-        for layer, keep, pair in zip(self._layers, keeps, weights, strict=True):
-            for factor, weight in zip(layer.factors.values(), pair, strict=True):
+        each_weight = iter(weights.flatten())
+        for layer, keep in zip(self._layers, keeps, strict=True):
+            for factor, weight in zip(layer.factors.values(), each_weight, strict=False):
                 if factor in sums or not self._options.local_factors:
                     average = factor.on(layer.device).mul_(keep.to(layer.device))
                 if factor in sums:

@@ -64,10 +64,7 @@ class Decomposer:
         return self.held[layer.a], self.held[layer.g]
 
     def _accept(self, layer: Layer, name: str, parts: list[Decomposition]) -> None:
-        factor, values = layer.factors[name], [p.values for p in parts if p.values is not None]
-        whole = Decomposition(
-            [b for p in parts for b in p.blocks], torch.cat(values, 1) if values else None
-        )
+        factor, whole = layer.factors[name], decomposition.joined(parts)
         if cuda_tools.checks.all_finite(*whole.tensors):
             self.held[factor] = whole
             return

@@ -11,6 +11,7 @@ import cuda_tools
 from cuda_tools.checks import all_finite
 
 _JITTER = 1e-6
+_SMALL_PRODUCT = 1 << 18  # multiplications, which take less time than the views around them
 
 
 class DecompositionWarning(RuntimeWarning):
@@ -32,8 +33,20 @@ class Decomposition(NamedTuple):
         return self.blocks if self.values is None else [*self.blocks, self.values]
 
     def to(self, target: torch.device | torch.dtype, *, copy: bool = False) -> "Decomposition":
+        first = self.tensors[0]
+        if not copy and target in (first.device, first.dtype):
+            return self
         values = None if self.values is None else self.values.to(target, copy=copy)
         return Decomposition([block.to(target, copy=copy) for block in self.blocks], values)
+
+
+def joined(parts: list[Decomposition]) -> Decomposition:
+    """Return a factor's decomposition, from those of its diagonal blocks."""
+    if len(parts) == 1:
+        return parts[0]
+    values = [part.values for part in parts if part.values is not None]
+    blocks = [block for part in parts for block in part.blocks]
+    return Decomposition(blocks, torch.cat(values, 1) if values else None)
 
 
 def _shifted(matrices: torch.Tensor, shift: torch.Tensor) -> torch.Tensor:
@@ -46,10 +59,10 @@ def _jitter(matrices: torch.Tensor) -> torch.Tensor:
     return _JITTER * matrices.diagonal(dim1=1, dim2=2).mean(1, keepdim=True)
 
 
-def _eigen_attempts(matrices: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor | int]]:
-    yield matrices, 0
+def _eigen_attempts(matrices: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor | None]]:
+    yield matrices, None
     yield _shifted(matrices, _jitter(matrices)), _jitter(matrices)
-    yield matrices.double(), 0
+    yield matrices.double(), None
 
 
 def eigen(matrices: torch.Tensor) -> Decomposition | None:
@@ -58,7 +71,8 @@ def eigen(matrices: torch.Tensor) -> Decomposition | None:
         with contextlib.suppress(torch.linalg.LinAlgError):  # type: ignore[attr-defined]
             values, vectors = cuda_tools.eigh(attempt)
             if all_finite(values, vectors):
-                return Decomposition([vectors], (values - shift).clamp_(min=0))
+                unshifted = values if shift is None else values - shift
+                return Decomposition([vectors], unshifted.clamp_min_(0))
     return None
 
 
@@ -78,7 +92,9 @@ def of_diagonal(diagonal: torch.Tensor, damping: torch.Tensor | None) -> Decompo
 
 
 def _product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    return cuda_tools.matmul(a[0], b[0])[None] if a.shape[0] == 1 else a @ b
+    if a.shape[0] == 1 and a.numel() * b.shape[2] > _SMALL_PRODUCT:
+        return cuda_tools.matmul(a[0], b[0])[None]
+    return torch.bmm(a, b)
 
 
 def _by_blocks(
@@ -106,5 +122,6 @@ def solve(
     if eigen_damping is None:
         return functools.reduce(torch.mul, scales, _between(g.blocks, gradient, a.blocks))
     rotated = _between([block.mT for block in g.blocks], gradient, a.blocks)
-    rotated = rotated / torch.mul(*scales).add_(eigen_damping)
+    divisors = torch.mul(*scales).add_(eigen_damping)
+    rotated = torch.div(rotated, divisors, out=divisors)
     return _between(g.blocks, rotated, [block.mT for block in a.blocks])

@@ -9,6 +9,8 @@ import torch
 import cuda_tools
 from cuda_tools import Patches
 
+_FEW = 1 << 15  # inputs, which are quicker to extend by ones than to sum apart
+
 
 class Rows(NamedTuple):
     """The patches of [image, channel, row, column], or token numbers without `patches`."""
@@ -83,9 +85,14 @@ class FactorForm:
             squares = (images.to(self.dtype) * scale).square_()
             return self._column_sums(squares, patches).mul_(weight)
         length = cuda_tools.triangle_length(self.size - self.biased)
+        if self.biased and self.groups == 1 and patches == Patches() and images.numel() < _FEW:
+            images, length = (
+                torch.nn.functional.pad(images, (0, 0, 0, 0, 0, 1), value=1),
+                self.length,
+            )
         gram = images.new_zeros(self.groups, length, dtype=self.dtype)
         cuda_tools.add_patch_gram(images, patches, gram, scale=scale, weight=weight)
-        if not self.biased:
+        if length == self.length:
             return gram
         return torch.cat([gram, self._column_sums(images, patches).mul_(weight)], 1)
 

@@ -57,6 +57,6 @@ def precondition(
         # An overflow stays in its own layer's gradient, for the scaler to find.
         clip = (settings.kl_clip / q).sqrt().clamp(max=1).where(q.isfinite(), 1)
         for result in results.values():
-            result.mul_(clip.to(result.device))
+            result.mul_(clip.to(result))
     for layer, result in results.items():
         layer.write_gradient(result)

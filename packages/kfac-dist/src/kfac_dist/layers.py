@@ -46,7 +46,7 @@ class Layer:
         return (
             tensor.T[None]
             if site.transposed
-            else tensor.reshape(site.groups, len(tensor) // site.groups, -1)
+            else tensor.reshape(site.groups, tensor.shape[0] // site.groups, -1)
         )
 
     def gradient(self, dtype: torch.dtype) -> torch.Tensor | None:

@@ -132,7 +132,7 @@ class Observer:
             observer._count(layer or site, rows)
             if layer and held:
                 with torch.no_grad(), torch.autocast(gradient.device.type, enabled=False):
-                    g = gradient.detach().reshape(shape)
+                    g = gradient if gradient.shape == shape else gradient.reshape(shape)
                     outputs = site.outputs(g if ignored is None else g.masked_fill(ignored, 0))
                     layer.a.observe(held.outer_sum())
                     layer.g.observe(
