@@ -19,14 +19,6 @@ CT_INLINE void prefetch_range(const void* begin, int64_t bytes) {
   for (int64_t i = 0; i < bytes; i += 64) prefetch_line(reinterpret_cast<uintptr_t>(begin) + i);
 }
 
-// For a loop that has reached columns i to i + 8 of kRows rows that lie end to end.
-template <int kRows, class T>
-CT_INLINE void prefetch_next_rows(const T* rows, int64_t length, int i) {
-  for (size_t byte = 0; byte < 8 * kRows * sizeof(T); byte += 64) {
-    prefetch_line(reinterpret_cast<uintptr_t>(rows) + kRows * (length + i) * sizeof(T) + byte);
-  }
-}
-
 // A walk through one block of a tensor, in `ticks` steps of at most a cache line.
 class Stream {
  public:

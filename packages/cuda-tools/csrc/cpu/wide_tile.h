@@ -5,11 +5,6 @@
 
 namespace cuda_tools::CT_BACKEND {
 
-// AVX-512 processors read dense rows fastest four at a time, with the next four prefetched. On
-// older ones, the hardware prefetcher does better alone, with more streams.
-constexpr bool kPrefetchesRows = kLanes == 16;
-constexpr int kDenseGroup = kPrefetchesRows ? 4 : 8;
-
 // Its capacity is a power of two, so one mask keeps four offsets inside it, however damaged.
 class WideTile {
  public:

@@ -1,26 +1,23 @@
 // The weighted sum of a window's rows, formed in a float64 tile and applied from there.
 #include "cpu/blocks.h"
-#include "cpu/prefetch.h"
+#include "cpu/dense_rows.h"
 #include "cpu/wide_tile.h"
 
 namespace cuda_tools::CT_BACKEND {
 namespace {
 
 template <class T>
-[[gnu::noinline]] CT_FLATTEN void add_dense_rows(const CombineArguments& args, const Block& block,
+[[gnu::noinline]] CT_FLATTEN void add_dense_rows(const CombineArguments& args, const Block block,
                                                  double* sums, Stream weights) {
-  const int64_t k = block.length;
-  for_row_groups<kDenseGroup>(args.filled, [&](int row, auto count) {
-    const T* const values = static_cast<T*>(args.rows.values) + args.rows.start(block, row);
-    double coefficients[count];
-    memcpy(coefficients, args.coefficients + row, sizeof coefficients);
-    for_doubles(0, k, [&](int i, auto tag) {
+  for_dense_rows<T>(args.rows, block, args.filled, [&](const auto group) {
+    double coefficients[group.count];
+    for (int r = 0; r < group.count; ++r) coefficients[r] = args.coefficients[group.row(r)];
+    for_doubles(0, block.length, [&](int i, auto tag) {
       using D = decltype(tag);
-      if (kPrefetchesRows && i % 8 == 0) prefetch_next_rows<count>(values, k, i);
-      if (!kPrefetchesRows && row == 0 && i % 16 == 0) weights.tick();
+      group.prefetch(i, weights);
       D sum = load_as<D>(sums + i);
 #pragma GCC unroll 8
-      for (int r = 0; r < count.value; ++r) sum += load_as<D>(values + r * k + i) * coefficients[r];
+      for (int r = 0; r < group.count; ++r) sum += group.template at<D>(r, i) * coefficients[r];
       store_raw(sums + i, sum);
     });
   });

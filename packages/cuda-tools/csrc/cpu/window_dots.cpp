@@ -1,5 +1,5 @@
 // Storing a gradient in a window, and the dot products with its rows, in one pass.
-#include "cpu/prefetch.h"
+#include "cpu/dense_rows.h"
 #include "cpu/selection.h"
 #include "cpu/simd_set.h"
 #include "cpu/wide_tile.h"
@@ -182,21 +182,17 @@ class BlockDots {
 
   [[gnu::noinline]] CT_FLATTEN void dense_dots() const {
     const double* const x = wide_.data();
-    const int64_t k = k_;
-    Stream gradient = next_gradient(divide_up(k_, 8));
-    for_row_groups<kDenseGroup>(args_.filled, [&](int row, auto count) {
-      const T* const values = values_ + row * k;
-      add_sums<count>(
-          0, k, dots_ + row,
+    Stream gradient = next_gradient(divide_up(k_, 16));
+    for_dense_rows<T>(args_.rows, block_, args_.filled, [&](const auto group) {
+      double sums[group.count] = {};
+      add_sums<group.count>(
+          0, k_, sums,
           [&](int r, int i, auto tag) {
-            return load_as<decltype(tag)>(values + r * k + i) * load_as<decltype(tag)>(x + i);
+            using D = decltype(tag);
+            return group.template at<D>(r, i) * load_as<D>(x + i);
           },
-          [&](int i) {
-            if (kPrefetchesRows)
-              prefetch_next_rows<count>(values, k, i);
-            else if (row == 0)
-              gradient.tick();
-          });
+          [&](int i) { group.prefetch(i, gradient); });
+      for (int r = 0; r < group.count; ++r) dots_[group.row(r)] += sums[r];
     });
   }
 
