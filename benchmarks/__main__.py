@@ -21,6 +21,7 @@ from benchmarks import (
     bench_micro_adam,
     sweep_codes,
     sweep_first_order,
+    sweep_scaling,
     sweep_second_order,
 )
 from benchmarks.harness import Options
@@ -48,6 +49,7 @@ BENCHMARKS = {
     "sweep-kfac": sweep_second_order.kfac,
     "sweep-codecs": sweep_codes.codecs,
     "sweep-blocks": sweep_codes.blocks,
+    "sweep-scaling": sweep_scaling.scaling,
 }
 
 
