@@ -113,10 +113,11 @@ def test_huge_gradients_leave_everything_finite(device, dtype):
         assert tensor.isfinite().all()
 
 
-def test_non_finite_weights_stay_so(device, dtype):
+@pytest.mark.parametrize("decay", [0, 0.1])
+def test_non_finite_weights_stay_so(device, dtype, decay):
     weights, gradients = problem([4096, 33], 2, dtype)
     weights = [with_non_finite(weight) for weight in weights]
-    after, *_ = run(ct.MicroAdamSettings(weight_decay=0.1), weights, gradients, device)
+    after, *_ = run(ct.MicroAdamSettings(weight_decay=decay), weights, gradients, device)
     for got, start in zip(after, weights, strict=True):
         assert_same((got.isnan(), got.isinf()), (start.isnan(), start.isinf()))
 

@@ -28,6 +28,17 @@ CT_INLINE void store_codes(uint8_t* codes, int64_t position, Words x, Count coun
   }
 }
 
+constexpr int kPacked = kPackedVectors * kLanes;
+
+// Stores code_at(position, count) for kPacked elements from position i on.
+template <class CodeAt>
+CT_INLINE void write_packed(int64_t i, uint8_t* bytes, CodeAt&& code_at) {
+  Words wide[kPackedVectors];
+#pragma GCC unroll 8
+  for (int j = 0; j < kPackedVectors; ++j) wide[j] = code_at(i + j * kLanes, Whole{});
+  pack_nibbles(wide, bytes);
+}
+
 // A block's segments, when all are whole and their size is known while compiling.
 template <int kSize>
 struct EvenSegments : Segments {
@@ -42,12 +53,9 @@ struct EvenSegments : Segments {
   // Stores code_at(i, count) for each vector.
   template <class CodeAt>
   CT_INLINE void write_codes(int segment, uint8_t* codes, CodeAt&& code_at) const {
-    for (int part = 0; part < kSize; part += kPackedVectors * kLanes) {
+    for (int part = 0; part < kSize; part += kPacked) {
       const int64_t i = int64_t{segment} * kSize + part;
-      Words wide[kPackedVectors];
-#pragma GCC unroll 8
-      for (int j = 0; j < kPackedVectors; ++j) wide[j] = code_at(i + j * kLanes, Whole{});
-      pack_nibbles(wide, codes + (i >> 1));
+      write_packed(i, codes + (i >> 1), code_at);
     }
   }
 
@@ -69,9 +77,16 @@ struct AnySegments : Segments {
 
   template <class CodeAt>
   CT_INLINE void write_codes(int segment, uint8_t* codes, CodeAt&& code_at) const {
-    for_each_vector(segment, [&](int64_t i, auto count) {
+    const auto write = [&](int64_t i, auto count) CT_INLINED {
       store_codes(codes, starts_odd + i, code_at(i, count), count);
-    });
+    };
+    int first = begin(segment);
+    const int last = end(segment);
+    if (segment == 0 && starts_odd) write(first++, 1);
+    for (; first + kPacked <= last; first += kPacked) {
+      write_packed(first, codes + ((starts_odd + first) >> 1), code_at);
+    }
+    for_vectors(first, last, write);
   }
 
   template <class Prefetch>
@@ -113,7 +128,7 @@ CT_INLINE void decode_block(const CodedVector& coded, const Block& block, Pass p
   with_segments(coded, block, [&](const auto segments) {
     const auto decode = [&](int segment, float step, float lo) CT_INLINED {
       const Decoder<T> decoder{splat<Floats>(step), splat<Floats>(lo)};
-      segments.for_each_vector(segment, [&](int64_t i, auto count) {
+      segments.for_each_vector(segment, [&](int64_t i, auto count) CT_INLINED {
         use(i, decoder(load_codes(codes, parity + i, count)), count);
       });
     };

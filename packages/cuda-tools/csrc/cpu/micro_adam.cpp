@@ -1,25 +1,22 @@
 // MicroAdam's step. Each block goes through all stages while it is in L1.
 #include "cpu/codec4.h"
-#include "cpu/prefetch.h"
+#include "cpu/moments.h"
 #include "cpu/selection.h"
 
 namespace cuda_tools::CT_BACKEND {
 namespace {
 
-typedef float MomentPair __attribute__((vector_size(8)));
-
 // Where a thread's tiles and lists lie in its scratch memory.
 struct Layout {
-  int64_t error, levels, update, moments, positions, staging, selection, bytes;
+  int64_t error, levels, update, moments, staging, selection, bytes;
 
   explicit Layout(const MicroAdamNeeds& needs) {
-    const int64_t tile = tile_bytes(needs.block_length), entries = needs.entries + 2 * kLanes;
+    const int64_t tile = tile_bytes(needs.block_length);
     Partition scratch;
     error = scratch.take(tile);
     levels = scratch.take(needs.error_tiles ? tile : 0);
     update = scratch.take(needs.error_tiles ? tile : 0);
-    moments = scratch.take(entries * sizeof(MomentPair));
-    positions = scratch.take(entries * sizeof(int32_t));
+    moments = scratch.take(WindowMoments::scratch_bytes(needs.entries));
     staging = scratch.take(tile);
     selection = scratch.take(Selector::scratch_bytes(needs.block_length));
     bytes = scratch.size();
@@ -38,8 +35,7 @@ class BlockStep {
         error_(reinterpret_cast<float*>(scratch + layout.error)),
         levels_(reinterpret_cast<float*>(scratch + layout.levels)),
         update_(kErrorTiles ? reinterpret_cast<float*>(scratch + layout.update) : error_),
-        moments_(reinterpret_cast<MomentPair*>(scratch + layout.moments) + kLanes),
-        positions_(reinterpret_cast<int32_t*>(scratch + layout.positions)),
+        moments_(tensor, block, scratch + layout.moments),
         staging_(scratch + layout.staging),
         selector_(error_, block.length, k_, unused_bits(tensor.gradient.dtype),
                   scratch + layout.selection),
@@ -49,15 +45,15 @@ class BlockStep {
 
   // Returns how many gradient elements were not finite.
   int64_t run() {
-    const bool surveyed = tensor_.error.straddles && pass_ != Pass::survey;
-    if (surveyed || tensor_.statistics) {
+    if (!tensor_.statistics) correct_gradient<false>();
+    prefetch_window();
+    if (tensor_.statistics || selector_.survey() > kLargestCodedBits) {
       correct_gradient<true>();
-    } else {
-      correct_gradient<false>();
+      selector_.survey();
     }
-    prefetch_next_state();
-    if (!surveyed) select();
+    if (selects()) select();
     remove_newest_row();
+    prefetch_next_error();
     encode();
     if (pass_ == Pass::survey) return 0;
     sum_moments();
@@ -71,10 +67,14 @@ class BlockStep {
   }
 
  private:
+  // If there is a survey pass, it does that for the later ones.
+  bool selects() const { return !tensor_.error.straddles || pass_ == Pass::survey; }
+
   // About how often the stages between reading the gradient and moving the weights tick.
   int ticks() const {
-    const int listed = pass_ == Pass::survey ? 0 : entries();
-    return 4 * divide_up(block_.length, 64) + listed / 4 + listed / kLanes;
+    const int words = divide_up(block_.length, 64);
+    if (pass_ == Pass::survey) return 3 * words;
+    return (selects() ? 4 : 2) * words + entries() / 4 + entries() / kLanes;
   }
 
   // The weights are needed well before the last tick.
@@ -82,25 +82,29 @@ class BlockStep {
     return {block.index, block.begin + block.length / 2, block.length};
   }
 
-  int entries() const { return tensor_.filled_rows * k_; }
+  int entries() const { return moments_.entries(); }
 
   // Without decay, a weight that is not in the window stays as it is.
   bool moves_only_entries() const {
     return !kErrorTiles && tensor_.rule.decay == 1.0f && entries() <= block_.length / 4;
   }
 
-  void prefetch_next_state() const {
-    const SparseRows& window = tensor_.window;
-    if (block_.index + 1 == window.tiling.count) return;
-    const Block next = window.tiling.block(block_.index + 1);
-    const int64_t row_bytes = 2 * tensor_.filled_rows * window.kept_in(next);
+  // These two come at different times, as the processor waits when it is asked for much at once.
+  void prefetch_next_error() const {
+    const Tiling& tiling = tensor_.window.tiling;
+    if (block_.index + 1 == tiling.count) return;
+    const Block next = tiling.block(block_.index + 1);
     const CodedVector& coded = tensor_.error;
-    prefetch_range(coded.codes + next.begin / 2, next.length / 2);
     const int64_t bounds = coded.segments(next).first;
+    prefetch_range(coded.codes + next.begin / 2, next.length / 2);
     prefetch_range(coded.lo + bounds, 2 * coded.segments_per_block);
     prefetch_range(coded.hi + bounds, 2 * coded.segments_per_block);
-    prefetch_range(window.offsets + window.start(next), row_bytes);
-    prefetch_range(static_cast<BFloat16*>(window.values) + window.start(next), row_bytes);
+  }
+
+  void prefetch_window() const {
+    const SparseRows& window = tensor_.window;
+    prefetch_range(window.offsets + window.start(block_), 2 * entries());
+    prefetch_range(static_cast<BFloat16*>(window.values) + window.start(block_), 2 * entries());
   }
 
   template <bool kCareful>
@@ -112,7 +116,7 @@ class BlockStep {
       const G* const gradient = open_block<G>(tensor_.gradient, block_, staging_);
       float* const error = error_;
       GroupMaxima groups = selector_.groups();
-      const auto correct = [&](int64_t i, Floats decoded, auto count) {
+      const auto correct = [&](int64_t i, Floats decoded, auto count) CT_INLINED {
         const Floats g = load(gradient + i, count);
         const Floats sum = kCareful ? add_error_carefully<G>(g, decoded, squares, non_finite)
                                     : add_error<G>(g, decoded);
@@ -131,10 +135,6 @@ class BlockStep {
   [[gnu::noinline]] CT_FLATTEN void select() {
     Prefetcher prefetch = prefetch_;
     Selector selector = selector_;
-    if (selector.survey() > kLargestCodedBits) {
-      correct_gradient<true>();
-      selector.survey();
-    }
     const int32_t* chosen = selector.select(prefetch);
     write_row<BFloat16>(tensor_.window, block_, tensor_.newest_row, error_, chosen);
     prefetch_ = prefetch;
@@ -155,90 +155,23 @@ class BlockStep {
     prefetch_ = prefetch;
   }
 
-  // Lists each entry's position and its terms of the two moments, newest row first.
-  CT_INLINE void list_entries() const {
-    const SparseRows& window = tensor_.window;
-    const uint16_t* const offsets = window.offsets + window.start(block_);
-    const BFloat16* const values = static_cast<BFloat16*>(window.values) + window.start(block_);
-    const int k = k_, entries = this->entries();
-    const Ints last = Ints{} + (block_.length - 1);
-    int32_t* const positions = positions_;
-    float* const terms = reinterpret_cast<float*>(moments_);
-    MomentWeights weights = tensor_.rule.newest;
-    for (int to = 0, row = tensor_.newest_row; to < entries; to += k) {
-      // Whole vectors may run into the next row, whose own turn overwrites the surplus.
-      const int from = row * k, length = lesser(round_up(k, kLanes), entries - from);
-      for_vectors(0, length, [&](int j, auto count) {
-        const Ints position = Ints(widen_shorts(load_raw<Shorts>(offsets + from + j, count)));
-        const Floats value = load(values + from + j, count);
-        const Floats first = value * weights.first, second = value * weights.second * value;
-        store_raw(positions + to + j, lesser(position, last));
-        store(terms + 2 * (to + j), interleave<0>(first, second));
-        store(terms + 2 * (to + j) + kLanes, interleave<1>(first, second));
-      });
-      weights.age(tensor_.rule.betas);
-      row = tensor_.row_before(row);
-    }
-    store_raw(positions + entries, Ints{});
-  }
-
-  // Calls use(entry, position) for each entry in order.
-  template <class Use>
-  CT_INLINE void for_entries(Prefetcher& prefetch, Use use) const {
-    const int32_t* const positions = positions_;
-    for_fetched(
-        entries(), [positions](int64_t entry) { return int64_t{positions[entry]}; }, use,
-        [&] { prefetch.tick(); });
-  }
-
-  // Gives the last entry at each position the whole moments there. So what is written for the
-  // entries in order ends up right.
   [[gnu::noinline]] CT_FLATTEN void sum_moments() {
-    Prefetcher prefetch = prefetch_;
-    MomentPair* const moments = moments_;
-    float* const latest = update_;  // 1 + the latest entry seen at each position
-    list_entries();
-    if constexpr (kErrorTiles) memset(latest, 0, block_.length * sizeof(float));
-    moments[-1] = MomentPair{};
-    for_entries(prefetch, [&](int64_t entry, int64_t position) {
-      moments[entry] += moments[int64_t{bit_cast<int32_t>(latest[position])} - 1];
-      latest[position] = bit_cast<float>(static_cast<int32_t>(entry + 1));
-    });
-    prefetch_ = prefetch;
-  }
-
-  // Writes value(the first entry, updates) of each vector of entries to its positions in `target`.
-  // Roots are taken only here.
-  template <class T, class Value>
-  CT_INLINE void write_entries(T* target, Value value) {
-    Prefetcher prefetch = prefetch_;
-    const MicroAdamRule rule = tensor_.rule;
-    const float* const terms = reinterpret_cast<const float*>(moments_);
-    T* const values = reinterpret_cast<T*>(moments_);
-    for (int64_t entry = 0, end = entries(); entry < end; entry += kLanes) {
-      const Floats a = load(terms + 2 * entry), b = load(terms + 2 * entry + kLanes);
-      store(values + entry,
-            value(entry, update_from_moments(even_lanes(a, b), odd_lanes(a, b), rule)));
-      prefetch.tick();
-    }
-    for_entries(prefetch, [&](int64_t entry, int64_t position) {
-      store_raw(target + position, load_raw<T>(values + entry));
-    });
-    prefetch_ = prefetch;
+    if constexpr (kErrorTiles) memset(update_, 0, block_.length * sizeof(float));
+    moments_.sum(update_, prefetch_);
   }
 
   [[gnu::noinline]] CT_FLATTEN void spread_update() {
-    write_entries(update_, [](int64_t, Floats update) { return update; });
+    moments_.write(update_, prefetch_, [](int64_t, Floats update) { return update; });
   }
 
   [[gnu::noinline]] CT_FLATTEN void move_entries() {
     const MicroAdamRule rule = tensor_.rule;
-    const int32_t* const positions = positions_;
+    const int32_t* const positions = moments_.positions();
     const uint32_t start = block_.begin;
     with_weight_format(tensor_, [&](auto tag, auto stochastic) {
       using W = decltype(tag);
       W* const weights = open_block<W>(tensor_.weight, block_, staging_);
-      write_entries(weights, [&](int64_t entry, Floats update) {
+      moments_.write(weights, prefetch_, [&](int64_t entry, Floats update) {
         const Words places = load_raw<Words>(positions + entry) + start;
         return next_weight<W, stochastic, Floats>(gather(weights, positions + entry), update,
                                                   nullptr, places, rule);
@@ -286,8 +219,7 @@ class BlockStep {
   const Pass pass_;
   const int k_;
   float *const error_, *const levels_, *const update_;
-  MomentPair* const moments_;
-  int32_t* const positions_;
+  const WindowMoments moments_;
   char* const staging_;
   Selector selector_;
   Prefetcher prefetch_;

@@ -1,33 +1,10 @@
 // The step of every element-wise rule, in one pass over memory.
-//
-// Its loops see whole quads of contiguous elements. Strided blocks and ragged ends go through tiles
-// in L1, and dtypes are branches, so that each rule is compiled once per storage.
-#include "cpu/codec8.h"
+// Dtypes are branches, so that each rule is compiled once per storage.
 #include "cpu/prefetch.h"
+#include "cpu/rule_operands.h"
 
 namespace cuda_tools::CT_BACKEND {
 namespace {
-
-constexpr int kPieces = 8, kBlockLength = kPieces * kCode8Block;
-
-// Padded, so that equal positions of two tiles are in different sets of the cache.
-struct alignas(64) Tile {
-  float at[kBlockLength + 80];
-};
-
-struct Tiles {
-  Tile gradient, advanced, inputs[kMaxStates];
-  Tile staged_gradient, staged_weight, staged_states[kMaxStates];
-};
-
-alignas(64) constexpr float kZeros[kBlockLength] = {};
-
-// One block of each tensor, with zeros up to a whole quad.
-struct Operands {
-  const float* gradient;
-  const void* old_weights;
-  void *weights, *states[kMaxStates];
-};
 
 CT_INLINE void move_weights(const Operands& operands, DType dtype, int64_t i,
                             const Floats (&directions)[4], const WeightRule& step,
@@ -196,90 +173,15 @@ template <class Rule, bool kCoded>
   }
 }
 
-// Makes `operands.gradient` float32, penalized and repaired. An ordinary one stays where it is.
-// Returns how many elements were not finite.
-CT_FLATTEN int64_t prepare_gradient(const RuleTensor& tensor, const void* stored, int length,
-                                    Operands& operands, float* tile) {
-  const WeightRule step = tensor.step;
-  Ints most{};
-  with_dtype(tensor.gradient.dtype, [&](auto tag) {
-    using T = decltype(tag);
-    constexpr bool kInPlace = std::is_same_v<T, float>;
-    operands.gradient = kInPlace ? static_cast<const float*>(stored) : tile;
-    for (int64_t first = 0; first < length; first += kQuad) {
-      Ints sizes[4];
-#pragma GCC unroll 4
-      for (int j = 0; j < 4; ++j) {
-        const Floats x = load(static_cast<const T*>(stored) + first + j * kLanes);
-        if (!kInPlace) store(tile + first + j * kLanes, x);
-        sizes[j] = magnitude(x);
-      }
-      most = greater(most, greater(greater(sizes[0], sizes[1]), greater(sizes[2], sizes[3])));
-    }
-  });
-  if (step.penalty == 0.0f && !greater_mask(most, Ints{} + kLargestGradientBits)) return 0;
-  Words non_finite{};
-  const float* const gradient = operands.gradient;
-  with_dtype(tensor.target.dtype, [&](auto tag) {
-    const auto* const weights = static_cast<const decltype(tag)*>(operands.old_weights);
-    for (int i = 0; i < round_up(length, kQuad); i += kLanes) {
-      store(tile + i, repaired(load(gradient + i), load(weights + i), step, non_finite));
-    }
-  });
-  operands.gradient = tile;
-  return reduce(non_finite, kAdd);
-}
-
-// A block's elements of `bytes` each, in place if they fill whole quads, and else in `tile`.
-void* padded(void* elements, int length, int bytes, Tile& tile) {
-  if (length % kQuad == 0) return elements;
-  char* const staged = reinterpret_cast<char*>(tile.at);
-  memmove(staged, elements, length * bytes);
-  memset(staged + length * bytes, 0, (round_up(length, kQuad) - length) * bytes);
-  return staged;
-}
-
-void* open(const DenseView& view, const Block& block, Tile& tile) {
-  void* elements;
-  with_dtype(view.dtype,
-             [&](auto tag) { elements = open_block<decltype(tag)>(view, block, tile.at); });
-  return padded(elements, block.length, bytes_of(view.dtype), tile);
-}
-
-void close(const DenseView& view, const Block& block, void* elements) {
-  with_dtype(view.dtype, [&](auto tag) {
-    using T = decltype(tag);
-    T* const target = block_target<T>(view, block, elements);
-    if (target != elements) memcpy(target, elements, block.length * sizeof(T));
-    close_block(view, block, target);
-  });
-}
-
 int64_t step_block(const RuleTensor& tensor, int64_t index, char* scratch) {
   Tiles& tiles = *reinterpret_cast<Tiles*>(scratch);
   const Block block = Tiling::of(tensor.length, kBlockLength).block(index);
-  const int state_bytes = tensor.coded() ? 1 : 4;
-  const auto state = [&](int which) {
-    return static_cast<char*>(tensor.states[which].data) + block.begin * state_bytes;
-  };
   Operands operands;
-  operands.weights = open(tensor.target, block, tiles.staged_weight);
-  operands.old_weights = tensor.step.overwrite ? kZeros : operands.weights;
-  int states = 0;
-  for (; states < kMaxStates && tensor.states[states].data; ++states) {
-    operands.states[states] =
-        padded(state(states), block.length, state_bytes, tiles.staged_states[states]);
-  }
-  const int64_t non_finite =
-      prepare_gradient(tensor, open(tensor.gradient, block, tiles.staged_gradient), block.length,
-                       operands, tiles.gradient.at);
+  const int64_t non_finite = open_operands(tensor, block, tiles, operands);
   with_rule_and_storage(tensor, [&](auto rule, auto coded) {
     apply_rule<decltype(rule), coded>(tensor, block, operands, tiles);
   });
-  close(tensor.target, block, operands.weights);
-  for (int which = 0; which < states && block.length % kQuad; ++which) {
-    memcpy(state(which), operands.states[which], block.length * state_bytes);
-  }
+  close_operands(tensor, block, operands);
   return non_finite;
 }
 

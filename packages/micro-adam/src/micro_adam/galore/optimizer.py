@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.optim.optimizer import ParamsT
 
 import cuda_tools
@@ -218,10 +217,9 @@ class GaLore(ReturningOptimizer[GaLoreGroup]):
             groups = parameter.device_mesh.get_all_groups()
         else:
             groups = [wrapper.process_group] if (wrapper := self._wrappers.get(parameter)) else []
-        bases = {side: basis.contiguous() for side, basis in bases.items()}
         for group in groups:
             for basis in bases.values():
-                dist.broadcast(basis, group=group, group_src=0)
+                cuda_tools.Ranks(group).broadcast(basis)
         return bases
 
     @staticmethod
