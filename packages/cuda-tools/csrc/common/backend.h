@@ -29,13 +29,13 @@ struct TopKArguments {
   int32_t row;
 };
 
-// The gathered values go to `rows.values`, which has the source's dtype.
 // Clears `*sound` unless each row has ascending offsets within its block, or is all zeros.
 struct CheckArguments {
   SparseRows rows;
   bool* sound;
 };
 
+// The gathered values go to `rows.values`, which has the source's dtype.
 struct GatherArguments {
   DenseView source;
   SparseRows rows;
