@@ -1,6 +1,7 @@
 """Real gloo ranks on loopback."""
 
 import datetime
+import faulthandler
 import multiprocessing
 import os
 
@@ -13,6 +14,7 @@ multiprocessing.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp
 
 
 def _rank_main(rank, world_size, store, function, args):
+    faulthandler.enable()  # a rank that aborts would not say where
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=120)

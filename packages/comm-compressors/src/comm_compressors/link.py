@@ -48,7 +48,8 @@ class Link(Ranks):
             return buffer[None]
         gathered = buffer.new_empty(self.size, len(buffer))
         self.bytes_sent += (self.size - 1) * buffer.nbytes
-        yield Wait([dist.all_gather(list(gathered), buffer, self.group, async_op=True)], is_last)
+        rows = list(gathered)  # held, so that they are not freed while gloo's thread writes them
+        yield Wait([dist.all_gather(rows, buffer, self.group, async_op=True)], is_last)
         return gathered
 
     def all_to_all(self, rows: torch.Tensor, *, is_last: bool = False) -> Exchange[torch.Tensor]:
