@@ -7,15 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from scripts.check_installs import ONE_RANK
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("packages/*/README.md")]
-ONE_RANK = {
-    "MASTER_ADDR": "127.0.0.1",
-    "MASTER_PORT": "0",
-    "RANK": "0",
-    "WORLD_SIZE": "1",
-    "GLOO_SOCKET_IFNAME": "lo",
-}
 
 
 def python(*arguments):

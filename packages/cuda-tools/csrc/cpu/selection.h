@@ -67,9 +67,9 @@ class Selector {
 
   CT_INLINE GroupMaxima groups() const { return {keys_, groups_}; }
 
-  // For a tile that was filled unobserved.
+  // `survey`, for a tile that was filled unobserved.
   template <class Prefetch>
-  CT_INLINE void observe_tile(Prefetch& prefetch) const {
+  CT_INLINE void survey_tile(Prefetch& prefetch) {
     GroupMaxima maxima = groups();
     const float* const tile = tile_;
     int64_t first = 0;
@@ -79,6 +79,7 @@ class Selector {
     }
     for_vectors(first, length_, [&](int i, auto n) { maxima.observe(i, load(tile + i, n)); });
     maxima.flush();
+    survey();
   }
 
   // After `groups()` has observed the tile: returns the greatest magnitude.

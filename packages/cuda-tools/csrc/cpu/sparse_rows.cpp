@@ -10,13 +10,12 @@ void block_topk(const Context& context, const TopKArguments& args) {
   for_blocks(
       context, rows.tiling, scratch_bytes, [&](const Block& block, char* scratch) CT_FLATTEN {
         float* const tile = reinterpret_cast<float*>(scratch);
-        Selector selector(tile, block.length, rows.kept_in(block), unused_bits(args.source.dtype),
-                          scratch + bytes);
         // All NaNs rank alike, whatever their payloads.
         read_tile(args.source, block, tile, scratch + bytes, [](Floats x) { return keep_nan(x); });
+        Selector selector(tile, block.length, rows.kept_in(block), unused_bits(args.source.dtype),
+                          scratch + bytes);
         NoPrefetch none;
-        selector.observe_tile(none);
-        selector.survey();
+        selector.survey_tile(none);
         const int32_t* chosen = selector.select(none);
         with_dtype(rows.dtype, [&](auto tag) {
           write_row<decltype(tag)>(rows, block, args.row, tile, chosen);

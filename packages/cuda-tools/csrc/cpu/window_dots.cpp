@@ -114,8 +114,7 @@ class BlockDots {
     Prefetcher prefetch{next_gradient(ticks),
                         Stream({args_.error, rows.dtype, 0, {}, {}}, next_block(), ticks)};
     Selector selector(tile_, block_.length, k_, unused_bits(rows.dtype), spare_);
-    selector.observe_tile(prefetch);
-    selector.survey();
+    selector.survey_tile(prefetch);
     const int32_t* const chosen = selector.select(prefetch);
     write_row<T>(rows, block_, args_.row, tile_, chosen);
     return chosen;

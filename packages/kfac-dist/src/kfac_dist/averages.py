@@ -94,9 +94,8 @@ class Averages:
         scales = counts.reciprocal(), conventions.output_scales(self._options, counts, terms)
         keeps = torch.ones_like(counts).masked_fill_(taken, decay)
         weights = torch.stack(scales, 1).mul_(1 - decay).where(taken[:, None], 0)
-        each_weight = iter(weights.flatten())
-        for layer, keep in zip(self._layers, keeps, strict=True):
-            for factor, weight in zip(layer.factors.values(), each_weight, strict=False):
+        for layer, keep, pair in zip(self._layers, keeps, weights, strict=True):
+            for factor, weight in zip(layer.factors.values(), pair, strict=True):
                 if factor in sums or not self._options.local_factors:
                     average = factor.on(layer.device).mul_(keep.to(layer.device))
                 if factor in sums:

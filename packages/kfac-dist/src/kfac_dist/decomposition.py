@@ -33,8 +33,7 @@ class Decomposition(NamedTuple):
         return self.blocks if self.values is None else [*self.blocks, self.values]
 
     def to(self, target: torch.device | torch.dtype, *, copy: bool = False) -> "Decomposition":
-        first = self.tensors[0]
-        if not copy and target in (first.device, first.dtype):
+        if not copy and all(target in (each.device, each.dtype) for each in self.tensors):
             return self
         values = None if self.values is None else self.values.to(target, copy=copy)
         return Decomposition([block.to(target, copy=copy) for block in self.blocks], values)

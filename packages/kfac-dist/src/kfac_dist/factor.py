@@ -84,15 +84,14 @@ class FactorForm:
         if self.diagonal:
             squares = (images.to(self.dtype) * scale).square_()
             return self._column_sums(squares, patches).mul_(weight)
-        length = cuda_tools.triangle_length(self.size - self.biased)
-        if self.biased and self.groups == 1 and patches == Patches() and images.numel() < _FEW:
-            images, length = (
-                torch.nn.functional.pad(images, (0, 0, 0, 0, 0, 1), value=1),
-                self.length,
-            )
+        small = self.groups == 1 and patches == Patches() and images.numel() < _FEW
+        sums_apart = self.biased and not small
+        if self.biased and small:
+            images = torch.nn.functional.pad(images, (0, 0, 0, 0, 0, 1), value=1)
+        length = cuda_tools.triangle_length(self.size - sums_apart)
         gram = images.new_zeros(self.groups, length, dtype=self.dtype)
         cuda_tools.add_patch_gram(images, patches, gram, scale=scale, weight=weight)
-        if length == self.length:
+        if not sums_apart:
             return gram
         return torch.cat([gram, self._column_sums(images, patches).mul_(weight)], 1)
 
