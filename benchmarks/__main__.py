@@ -20,6 +20,7 @@ from benchmarks import (
     bench_mfac,
     bench_micro_adam,
     sweep_codes,
+    sweep_compressed,
     sweep_first_order,
     sweep_scaling,
     sweep_second_order,
@@ -48,6 +49,7 @@ BENCHMARKS = {
     "sweep-lkf": sweep_second_order.lkf,
     "sweep-kfac": sweep_second_order.kfac,
     "sweep-codecs": sweep_codes.codecs,
+    "sweep-compressed": sweep_compressed.steps,
     "sweep-blocks": sweep_codes.blocks,
     "sweep-scaling": sweep_scaling.scaling,
 }

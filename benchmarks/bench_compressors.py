@@ -5,7 +5,6 @@ import shutil
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
@@ -18,6 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 import comm_compressors as cc
 from benchmarks.harness import Contender, Options, compare
 from benchmarks.models import SHAPES, hand_over
+from benchmarks.plain_compressed import packed
+from benchmarks.ranks import on_two_ranks
 from comm_compressors.parts import Layout, Part
 from cuda_tools import Sender
 
@@ -31,16 +32,11 @@ def _plain_top_k(g: torch.Tensor, error: torch.Tensor, work: torch.Tensor) -> ob
     return values, positions.int()
 
 
-def _packed(flags: torch.Tensor) -> torch.Tensor:
-    """One multiplication gathers eight bytes' low bits into the top byte."""
-    return flags.view(torch.int64).mul_(0x0102040810204080).bitwise_right_shift_(56).to(torch.uint8)
-
-
 def _plain_sign(g: torch.Tensor, error: torch.Tensor, work: torch.Tensor) -> object:
     scale = torch.abs(error.add_(g), out=work).mean()
     negative = error.signbit()
     error.sub_(torch.copysign(scale, error, out=work))
-    return scale, _packed(negative)
+    return scale, packed(negative)
 
 
 def _plain_qsgd(g: torch.Tensor, error: torch.Tensor, work: torch.Tensor) -> object:
@@ -142,9 +138,7 @@ def _report(times: dict[str, list[float]], sent: dict[str, float]) -> None:
         print(f"{name:28}{1e3 * whole:8.1f}{1e3 * own:13.1f}{ratios}{size}", flush=True)
 
 
-def _time_hooks(rank: int, store: str, rounds: int) -> None:
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{store}", world_size=2, rank=rank)
+def _time_hooks(rounds: int) -> None:
     shapes, models, handles = SHAPES["resnet18"], {}, {}
     for name, attach in HOOKS.items():
         # One bucket, as PowerSGD's hook hangs on gloo with several.
@@ -165,10 +159,7 @@ def _time_hooks(rank: int, store: str, rounds: int) -> None:
             loss.backward()
             if turn >= 0:
                 times[name].append(time.perf_counter() - start)
-    if rank == 0:
-        _report(times, {name: h.bytes_sent / (rounds + 3) for name, h in handles.items() if h})
-    dist.barrier()
-    os._exit(0)  # gloo's threads may abort an orderly shutdown
+    _report(times, {name: h.bytes_sent / (rounds + 3) for name, h in handles.items() if h})
 
 
 def exchange(options: Options) -> None:
@@ -193,11 +184,10 @@ def exchange(options: Options) -> None:
                 flush=True,
             )
             command = [*inside, sys.executable, "-m", __name__, str(options.rounds)]
-            subprocess.run(command, check=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+            subprocess.run(command, check=True)
     finally:
         subprocess.run(["ip", "netns", "del", namespace], check=True)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(_time_hooks, (f"{folder}/store", int(sys.argv[1])), 2)
+    on_two_ranks(_time_hooks, int(sys.argv[1]))

@@ -1,7 +1,5 @@
 """A whole training step that refreshes all of K-FAC, and the bytes that two ranks exchange."""
 
-import os
-import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -15,6 +13,7 @@ from torch.nn.functional import cross_entropy
 
 from benchmarks import networks
 from benchmarks.harness import Contender, Options, compare, peer
+from benchmarks.ranks import on_two_ranks
 from kfac_dist import KFACPreconditioner
 
 NETWORKS = {"ResNet-20": networks.resnet20, "transformer": networks.transformer}
@@ -97,10 +96,7 @@ def _loopback_bytes() -> int:
     return int(Path("/sys/class/net/lo/statistics/tx_bytes").read_text())
 
 
-def _count_traffic(rank: int, store: str, with_peer: bool) -> None:
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{store}", world_size=2, rank=rank)
+def _count_traffic(with_peer: bool) -> None:
     attaching = {
         "KFACPreconditioner": KFACPreconditioner,
         "  inverse": partial(KFACPreconditioner, compute_method="inverse"),
@@ -117,14 +113,10 @@ def _count_traffic(rank: int, store: str, with_peer: bool) -> None:
             for _ in range(10):
                 train()
             sent = _loopback_bytes() - before
-            if rank == 0:
-                print(f"{network:12}{name:20}{sent / 1e6:8.1f} MB", flush=True)
-    dist.barrier()
-    os._exit(0)  # gloo's threads may abort an orderly shutdown
+            print(f"{network:12}{name:20}{sent / 1e6:8.1f} MB", flush=True)
 
 
 def traffic(options: Options) -> None:
     """Gradients are not averaged, so all that Linux counts on loopback is K-FAC's."""
     print("\nBytes on loopback in ten steps on two ranks, with one round of decompositions")
-    with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(_count_traffic, (f"{folder}/store", bool(peer("kfac"))), 2)
+    on_two_ranks(_count_traffic, bool(peer("kfac")))
