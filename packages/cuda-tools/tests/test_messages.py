@@ -20,6 +20,8 @@ CODES = {
     "top_60%": lambda n: Slot(Codec.TOP_K, -(-n * 6 // 10)),
     "random_10%": lambda n: Slot(Codec.RANDOM_K, -(-n // 10), 3),
     "random_all": lambda n: Slot(Codec.RANDOM_K, n),
+    "bfloat16": lambda n: Slot(Codec.BFLOAT16),
+    "float16_thirds": lambda n: Slot(Codec.FLOAT16, factor=1 / 3),
 }
 
 
@@ -85,13 +87,10 @@ def test_a_non_finite_value_sets_the_flag(device, code, bad):
     assert run(device, [code], [x])[2] == 1
 
 
-def test_only_a_norm_overflows_by_itself(device):
+def test_only_a_norm_and_float16_overflow_by_themselves(device):
     x = torch.full((100,), 1e38)
-    assert [run(device, [c], [x], feedback=False)[2] for c in ("sign", "top_1", "one_bit")] == [
-        0,
-        0,
-        1,
-    ]
+    overflowing = [code for code in CODES if run(device, [code], [x], feedback=False)[2]]
+    assert overflowing == ["one_bit", "sixteen_bits", "float16_thirds"]
 
 
 @pytest.mark.parametrize("code", CODES)

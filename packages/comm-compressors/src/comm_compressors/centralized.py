@@ -1,6 +1,8 @@
 """SGD variants that exchange their own directions, for models that are not wrapped in DDP."""
 
+import itertools
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,20 +11,21 @@ import torch.distributed as dist
 from torch.optim.optimizer import ParamsT
 
 import cuda_tools
-from comm_compressors import exchanges, weights
+from comm_compressors import exchanges
+from comm_compressors.batches import DESCENT, Batch, Batches, add_each, one_device
 from comm_compressors.codes import (
     QSGD,
     WHOLE,
     BareSign,
+    Fused,
     Sign,
     Sparsifier,
     checked_compressor,
     compressor_for,
 )
 from comm_compressors.compressor import Compressor, Key
-from comm_compressors.link import Link, run
-from comm_compressors.parts import Layout, Part
-from cuda_tools import RuleSettings, State, TensorSpec, Work, checks, sharding
+from comm_compressors.link import Exchange, Link
+from cuda_tools import Item, RuleSettings, Sender, State, TensorSpec, Work, checks, sharding
 
 _WARMUP_DENSITIES = 0.25, 0.0625, 0.015625, 0.004, 0.001
 
@@ -35,12 +38,39 @@ class Settings(NamedTuple):
     nesterov: bool
     min_size: int
     clip: float | None = None
+    majority_vote: bool = False
+    mask_momentum: bool = False
+    warmup_steps: int = 0
+
+    @property
+    def direction(self) -> RuleSettings:
+        """Writes SGD's direction over a tensor."""
+        momentum = cuda_tools.rules.Momentum(self.momentum, self.dampening, self.nesterov)
+        return RuleSettings(momentum if self.momentum else DESCENT, lr=-1, overwrite=True)
+
+
+class _Run(NamedTuple):
+    """One group's tensors in a batch, and their scratch."""
+
+    settings: Settings
+    items: list[Item]
+    values: list[torch.Tensor]
+
+
+class _Plan(NamedTuple):
+    """What lasts for as long as `basis` stays. Ranks compare `described`, by its `summary`."""
+
+    basis: object
+    batches: Batches
+    described: dict[str, Any]
+    summary: str
 
 
 class _CompressedSGD(cuda_tools.KernelOptimizer[Settings]):
     format_version = 1
     memory_advice = "use a smaller model"
     _step_supports_amp_scaling = True  # so that a rank whose scaler overflowed still takes part
+    _plan: _Plan | None = None
 
     def __init__(
         self,
@@ -82,11 +112,15 @@ class _CompressedSGD(cuda_tools.KernelOptimizer[Settings]):
     def bytes_sent(self) -> int:
         return self._link.bytes_sent
 
+    def memory_usage(self) -> dict[str, int]:
+        scratch = {"scratch": self._plan.batches.scratch.nbytes} if self._plan else {}
+        return super().memory_usage() | scratch
+
     def read_settings(self, group: Mapping[str, Any]) -> Settings:
         rounding = checks.flag("stochastic_rounding", group["stochastic_rounding"])
         return Settings(
             RuleSettings(
-                weights.DESCENT,
+                DESCENT,
                 checks.real("lr", group["lr"]),
                 stochastic_rounding=rounding,
                 seed=checks.seed(group["seed"]),
@@ -141,7 +175,7 @@ class _CompressedSGD(cuda_tools.KernelOptimizer[Settings]):
         loss = self.begin_step(closure)
         trained = [p for group in self.param_groups for p in group["params"] if p.requires_grad]
         missing = [p for p in trained if p.grad is None and self._link.size > 1]
-        weights.one_device(type(self).__name__, trained)
+        one_device(type(self).__name__, trained)
         for parameter in missing:
             parameter.grad = torch.zeros_like(parameter)
         try:
@@ -151,90 +185,99 @@ class _CompressedSGD(cuda_tools.KernelOptimizer[Settings]):
                 parameter.grad = None
         return loss
 
-    def _coder(self, step: int) -> Compressor:
+    def _coder(self, settings: Settings, step: int) -> Compressor:
         return self.compressor.resolved(contractive=self._feedback)
 
-    def _after_encoding(
-        self, states: Sequence[State], layout: Layout, buffer: torch.Tensor
-    ) -> None:
-        pass
-
-    def _after_averaging(self, parts: Sequence[Part]) -> None:
+    def _after_averaging(self, run: _Run) -> None:
         pass
 
     def apply(self, work: list[Work[Settings]], non_finite: torch.Tensor) -> None:
-        entries = [
-            (part.settings, *item) for part in work for item in part.items if item[0].numel()
-        ]
-        step = max((state["step"] for _, _, _, state, _ in entries), default=0)
-        coder = self._coder(step)
-        described = {
-            f"tensor {number}": (list(w.shape), s.min_size, state["step"], s.descent.seed)
-            for s, w, _, state, number in entries
-        }
-        self._link.confirm_agreement(coder.settings() | described, non_finite.device)
-        for _, weight, _, state, _ in entries:
+        entries = [(part.settings, item) for part in work for item in part.items if item[0].numel()]
+        steps = sorted({item[2]["step"] for _, item in entries})
+        plan = self._planned(work, max(steps, default=0), non_finite.device)
+        summary = plan.summary, steps
+        self._link.confirm_agreement(plan.described | {"steps": steps}, non_finite.device, summary)
+        for _, (weight, _, state, _) in entries if 0 in steps else ():
             if state["step"] == 0:
                 self._link.broadcast(weight)
-        parts = [
-            Part(
-                compressor_for(coder, weight.shape, settings.min_size),
-                weight.shape,
-                self._direction(settings, weight, gradient, state),
-                Key(settings.descent.seed, state["step"], number),
-                (state["residual"],) * 2 if len(state["residual"]) > 1 else None,
-            )
-            for (settings, weight, _, state, number), gradient in zip(
-                entries, self._gradients(entries, non_finite), strict=True
-            )
-        ]
-        if not parts:
-            return
-        states = [state for _, _, _, state, _ in entries]
-        run(
-            exchanges.all_gather(
-                self._link, parts, lambda *encoded: self._after_encoding(states, *encoded)
-            )
-        )
-        self._after_averaging(parts)
+        with plan.batches.attached():
+            plan.batches.start(lambda b: self._descend(b, entries[b.span], non_finite))()
+
+    def _planned(self, work: list[Work[Settings]], step: int, device: torch.device) -> _Plan:
         groups = [
-            (settings.descent, [(weight, part.values.view(weight.shape), state, number)])
-            for (settings, weight, _, state, number), part in zip(entries, parts, strict=True)
-        ]
-        cuda_tools.rule_step(groups, non_finite)
-
-    def _gradients(
-        self, entries: Sequence[tuple[Any, ...]], non_finite: torch.Tensor
-    ) -> list[torch.Tensor]:
-        """Return flat, finite, unscaled copies. After an overflow in this rank's scaler, zeros."""
-        copies = [g.new_empty(g.shape, dtype=torch.float32) for _, _, g, _, _ in entries]
-        found, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
-        items = [
-            (copy, entry[2], {"step": 0}, 0) for copy, entry in zip(copies, entries, strict=True)
-        ]
-        copying = RuleSettings(weights.DESCENT, lr=-1, overwrite=True)
-        cuda_tools.rule_step(
-            [(copying, items)], non_finite if found is None else non_finite.clone()
-        )
-        if found is not None:
-            torch._foreach_mul_(
-                copies, ((found == 0) / (1 if scale is None else scale)).reshape(())
+            (
+                self._coder(part.settings, step),
+                part.settings.min_size,
+                part.settings.descent.seed,
+                [(item[3], item[0].shape) for item in part.items],
             )
-        return [copy.view(-1) for copy in copies]
+            for part in work
+        ]
+        # Only our own compressors are known to be no more than their settings.
+        basis = device, [(c.settings(), *rest) for c, *rest in groups]
+        if self._plan and self._plan.basis == basis and isinstance(self.compressor, Fused):
+            return self._plan
+        tensors, described = [], {}
+        for coder, min_size, seed, shapes in groups:
+            described |= coder.settings()
+            for number, shape in shapes:
+                described[f"tensor {number}"] = list(shape), min_size, seed
+                if shape.numel():
+                    key = Key(seed, step, number)
+                    tensors.append((compressor_for(coder, shape, min_size), shape, key))
+        described["warmup_steps"] = [part.settings.warmup_steps for part in work]
+        self._plan = _Plan(basis, Batches(tensors, device), described, repr(described))
+        return self._plan
 
-    def _direction(
-        self, settings: Settings, weight: torch.Tensor, g: torch.Tensor, state: State
-    ) -> torch.Tensor:
-        if settings.weight_decay:
-            g.view(weight.shape).add_(weight, alpha=settings.weight_decay)
-        if settings.clip:
-            norm = torch.linalg.vector_norm(g, dtype=torch.float64)
-            g *= (settings.clip / math.sqrt(self._link.size) / norm).clamp(max=1)
-        if not settings.momentum:
-            return g
-        share = 1 - settings.dampening if state["step"] else 1
-        momentum = state["momentum_buffer"].mul_(settings.momentum).add_(g, alpha=share)
-        return g.add_(momentum, alpha=settings.momentum) if settings.nesterov else g.copy_(momentum)
+    def _descend(
+        self, batch: Batch, entries: list[tuple[Settings, Item]], non_finite: torch.Tensor
+    ) -> Exchange[None]:
+        runs, values = [], iter(batch.shaped)
+        for settings, some in itertools.groupby(entries, operator.itemgetter(0)):
+            items = [item for _, item in some]
+            runs.append(_Run(settings, items, list(itertools.islice(values, len(items)))))
+        self._write_directions(batch, runs, non_finite)
+        states = [item[2] for _, item in entries]
+        batch.layout.renew(
+            [state["step"] for state in states],
+            [(s["residual"],) * 2 if s["residual"].numel() > 1 else None for s in states],
+        )
+
+        def mask_momentum(own: Sender) -> None:
+            momenta = [i[2].get("momentum_buffer") if s.mask_momentum else None for s, i in entries]
+            batch.layout.fade(own, momenta, 1)
+
+        yield from exchanges.all_gather(self._link, batch.layout, mask_momentum)
+        moves = []
+        for run in runs:
+            self._after_averaging(run)
+            means = zip(run.items, run.values, strict=True)
+            moves.append((run.settings.descent, [(w, mean, s, n) for (w, _, s, n), mean in means]))
+        cuda_tools.rule_step(moves, non_finite)
+
+    def _write_directions(self, batch: Batch, runs: list[_Run], non_finite: torch.Tensor) -> None:
+        """After an overflow in this rank's scaler, its gradients count as zeros."""
+        found, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
+        staged = found is not None or any(s.weight_decay or s.clip for s, _, _ in runs)
+        if staged:
+            gradients = [item[1] for run in runs for item in run.items]
+            batch.read(gradients, non_finite if found is None else non_finite.clone())
+        if found is not None:
+            batch.flat.mul_(((found == 0) / (1 if scale is None else scale)).reshape(()))
+        groups = []
+        for settings, items, values in runs:
+            if settings.weight_decay:
+                weights = (item[0] for item in items)
+                add_each(zip(values, weights, strict=True), settings.weight_decay, non_finite)
+            if settings.clip:
+                norms = torch.stack(torch._foreach_norm(values, 2, dtype=torch.float64))
+                factors = (settings.clip / math.sqrt(self._link.size) / norms).clamp(max=1)
+                torch._foreach_mul_(values, factors.float().unbind())
+            # With copies of the states, as it is the weights' move that counts the step.
+            pairs = zip(values, items, strict=True)
+            written = [(v, v if staged else g, state.copy(), 0) for v, (_, g, state, _) in pairs]
+            groups.append((settings.direction, written))
+        cuda_tools.rule_step(groups, non_finite)
 
 
 class EFSignSGD(_CompressedSGD):
@@ -271,16 +314,16 @@ class SignSGD(_CompressedSGD):
         super().__init__(params, lr, BareSign(), error_feedback=False, own_defaults=own, **options)
 
     def read_settings(self, group: Mapping[str, Any]) -> Settings:
-        checks.flag("majority_vote", group["majority_vote"])
-        return super().read_settings(group)
+        vote = checks.flag("majority_vote", group["majority_vote"])
+        return super().read_settings(group)._replace(majority_vote=vote)
 
-    def _after_averaging(self, parts: Sequence[Part]) -> None:
-        for part in parts:
-            if part.compressor is WHOLE:
-                part.values.sign_()
-            elif self.param_groups[0]["majority_vote"]:
+    def _after_averaging(self, run: _Run) -> None:
+        for mean in run.values:
+            if mean.numel() < run.settings.min_size:
+                mean.sign_()
+            elif run.settings.majority_vote:
                 # Shares of 1 / ranks need not cancel exactly, and a tie must give zero.
-                part.values.mul_(self._link.size).round_().sign_()
+                mean.mul_(self._link.size).round_().sign_()
 
 
 class DGC(_CompressedSGD):
@@ -323,30 +366,21 @@ class DGC(_CompressedSGD):
         )
 
     def read_settings(self, group: Mapping[str, Any]) -> Settings:
-        checks.flag("mask_momentum", group["mask_momentum"])
-        checks.integer("warmup_steps", group["warmup_steps"], 0, 1 << 62)
         given = group["clip_grad_val"]
-        clip = None if given is None else checks.positive("clip_grad_val", given)
-        return super().read_settings(group)._replace(clip=clip)
+        return (
+            super()
+            .read_settings(group)
+            ._replace(
+                clip=None if given is None else checks.positive("clip_grad_val", given),
+                mask_momentum=checks.flag("mask_momentum", group["mask_momentum"]),
+                warmup_steps=checks.integer("warmup_steps", group["warmup_steps"], 0, 1 << 62),
+            )
+        )
 
-    def _coder(self, step: int) -> Compressor:
-        coder, steps = super()._coder(step), self.param_groups[0]["warmup_steps"]
-        if step < steps and isinstance(coder, Sparsifier):
+    def _coder(self, settings: Settings, step: int) -> Compressor:
+        coder = super()._coder(settings, step)
+        if step < settings.warmup_steps and isinstance(coder, Sparsifier):
             target = coder.density or 1
-            stages = [density for density in _WARMUP_DENSITIES if density >= target - 1e-12] or [
-                target
-            ]
-            coder.density = stages[step * len(stages) // steps]
+            stages = [d for d in _WARMUP_DENSITIES if d >= target - 1e-12] or [target]
+            coder.density = stages[step * len(stages) // settings.warmup_steps]
         return coder
-
-    def _after_encoding(
-        self, states: Sequence[State], layout: Layout, buffer: torch.Tensor
-    ) -> None:
-        for state, (part, span) in (
-            zip(states, layout, strict=True) if self.param_groups[0]["mask_momentum"] else ()
-        ):
-            if isinstance(part.compressor, Sparsifier) and "momentum_buffer" in state:
-                key = part.key._replace(rank=self._link.rank)
-                state["momentum_buffer"].masked_fill_(
-                    part.compressor.sent(buffer[span], part.shape, key), 0
-                )

@@ -11,6 +11,8 @@ import cuda_tools
 from comm_compressors.compressor import Compressor, Key
 from cuda_tools import Codec, Sender, Slot, checks
 
+RANDOM_CODECS = frozenset([Codec.LEVELS, Codec.RANDOM_K])
+
 
 class Fused(Compressor):
     def __post_init__(self) -> None:
@@ -25,7 +27,7 @@ class Fused(Compressor):
 
     def slot(self, length: int, offset: int, key: Key, ranks: Sequence[int]) -> Slot:
         codec, size, factor, *_ = self.code(length)
-        if codec is not Codec.LEVELS and codec is not Codec.RANDOM_K:
+        if codec not in RANDOM_CODECS:
             return Slot(codec, size, factor, offset)
         return Slot(codec, size, factor, offset, key.shared_bits, self.noise(key, ranks))
 
@@ -68,12 +70,6 @@ class Sparsifier(Fused):
 
     def consensus_stepsize(self, shape: torch.Size) -> float:
         return self.kept(shape.numel()) / shape.numel()
-
-    def sent(self, payload: torch.Tensor, shape: torch.Size, key: Key) -> torch.Tensor:
-        """Return a flat mask of the positions that a payload holds."""
-        ones = payload.clone()
-        ones.view(torch.float32)[: self.kept(shape.numel())] = 1
-        return self.decode(ones, shape, key).view(-1).bool()
 
 
 @dataclasses.dataclass
@@ -163,6 +159,43 @@ class QSGD(Fused):
 
     def consensus_stepsize(self, shape: torch.Size) -> float:
         return self._shrinkage(shape.numel())
+
+
+@dataclasses.dataclass
+class Half(Fused):
+    """Sends float16 or bfloat16. Ranks divide by their number first, so that no sum overflows."""
+
+    dtype: torch.dtype = torch.bfloat16
+
+    def check(self) -> None:
+        if self.dtype not in (torch.float16, torch.bfloat16):
+            raise ValueError(f"dtype must be torch.float16 or torch.bfloat16, not {self.dtype}")
+
+    def code(self, length: int) -> Slot:
+        return Slot(Codec.FLOAT16 if self.dtype == torch.float16 else Codec.BFLOAT16)
+
+    # On its own, a message is not padded to whole words.
+    def nbytes(self, shape: torch.Size) -> int:
+        return 2 * shape.numel()
+
+    def encode(self, tensor: torch.Tensor, key: Key) -> torch.Tensor:
+        return tensor.view(-1).to(self.dtype).view(torch.uint8)
+
+    def decode(self, payload: torch.Tensor, shape: torch.Size, key: Key) -> torch.Tensor:
+        return payload.view(self.dtype).float()
+
+    def consensus_stepsize(self, shape: torch.Size) -> float:
+        return 1
+
+
+@dataclasses.dataclass
+class HalfShare(Half):
+    """One rank's term of a mean."""
+
+    ranks: int = 1
+
+    def code(self, length: int) -> Slot:
+        return Slot(super().code(length).codec, factor=1 / self.ranks)
 
 
 @dataclasses.dataclass

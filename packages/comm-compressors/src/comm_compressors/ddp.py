@@ -9,12 +9,12 @@ from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from torch.nn.parallel import DistributedDataParallel
 
 from comm_compressors import exchanges
-from comm_compressors.codes import WHOLE
+from comm_compressors.codes import WHOLE, Half
 from comm_compressors.compressor import Compressor
 from comm_compressors.handle import Handle
 from comm_compressors.link import Exchange, Link, Wait, run
-from comm_compressors.parts import Part
-from comm_compressors.summable import LowRank, Summable, whole_rounds
+from comm_compressors.low_rank import LowRank, whole_rounds
+from comm_compressors.parts import Layout, Part
 from cuda_tools import checks
 
 _CHUNK_MULTIPLE = 32
@@ -72,7 +72,7 @@ def compress_ddp(
 
 
 def _chosen_exchange(exchange: str, compressor: Compressor, ranks: int) -> str:
-    summable = isinstance(compressor, Summable)
+    summable = isinstance(compressor, Half | LowRank)
     checks.choice(
         "exchange", exchange, ("auto", "all_gather", "two_stage") + ("all_reduce",) * summable
     )
@@ -102,7 +102,9 @@ class _Hook(Handle):
         }
         super().__init__([self._link], named, compressor, **options)
         self._exchange = _chosen_exchange(exchange, compressor, self._link.size)
-        self._names = {parameter: name for name, parameter in named.items()}
+        self._lengths = {
+            id(parameter): (name, parameter.numel()) for name, parameter in named.items()
+        }
         for name in filter(self._compressed.__contains__, named):
             self._declare_state(name, named[name].shape)
         self._start()
@@ -123,10 +125,8 @@ class _Hook(Handle):
         return [range(length)[rank * size : (rank + 1) * size] for rank in range(self._link.size)]
 
     def _declare_state(self, name: str, shape: torch.Size) -> None:
-        if isinstance(self.compressor, Summable) and (
-            length := self.compressor.memory_length(shape)
-        ):
-            self._declare(name, "memory", length)
+        if isinstance(self.compressor, LowRank):
+            self._declare(name, "memory", self.compressor.memory_length(shape))
         if self._feedback and self._exchange != "two_stage":
             self._declare(name, "residual", shape.numel() + 1)
         elif self._feedback:
@@ -177,12 +177,10 @@ class _Hook(Handle):
     def _exchange_bucket(
         self, bucket: GradBucket, future: torch.futures.Future[torch.Tensor]
     ) -> Exchange[None]:
-        buffer, parameters = bucket.buffer(), bucket.parameters()
+        buffer = bucket.buffer()
         values, scale = self._unscaled(buffer)
-        flats = values.split_with_sizes([parameter.numel() for parameter in parameters])
-        named = {
-            self._names[p]: flat for p, flat in zip(parameters, flats, strict=True) if flat.numel()
-        }
+        runs = self._runs(self._lengths[id(parameter)] for parameter in bucket.parameters())
+        named = dict(zip(runs, values.split_with_sizes(list(runs.values())), strict=True))
         if not named:
             overflow = buffer.new_zeros((), dtype=torch.bool)
         elif self._coder is WHOLE:
@@ -190,32 +188,33 @@ class _Hook(Handle):
             overflow = checks.is_not_finite(values)
         elif self._exchange == "two_stage":
             overflow = yield from self._in_two_stages(named)
-        elif self._exchange == "all_gather":
-            overflow = yield from exchanges.all_gather(
-                self._link, [self._part(*item) for item in named.items()]
-            )
         else:
-            overflow = yield from self._by_all_reduce(named)
+            overflow = yield from self._in_one_stage(named)
         self._overflows.append(overflow | self._overflows[0].to(buffer.device))
         self._deliver(values, scale, buffer, self._overflows[-1])
         future.set_result(buffer)
 
     def _part(self, name: str, values: torch.Tensor, chunk: int | None = None) -> Part:
         """DDP drops the result if no rank used a parameter, so an idle one holds its residual."""
-        shape = self._named[name].shape if chunk is None else values.shape
+        is_parameter = chunk is None and name in self._compressed
+        shape = self._named[name].shape if is_parameter else values.shape
         role = "residual" if chunk is None else f"residual {chunk}"
         residual = self._state(name, role) if self._used is None or name in self._used else None
         return Part(self._coder_of(name), shape, values, self._key(name, chunk or 0), residual)
 
-    def _by_all_reduce(self, named: dict[str, torch.Tensor]) -> Exchange[torch.Tensor]:
-        codes, ranks = [], self._link.size
-        for name, values in named.items():
-            part = self._part(name, values)
-            if isinstance(part.compressor, Summable):
-                codes.append(part.compressor.rounds(part, ranks, self._state(name, "memory")))
-            else:
-                codes.append(whole_rounds(part, ranks))
-        return exchanges.all_reduce(self._link, codes, 2 if isinstance(self._coder, LowRank) else 1)
+    def _in_one_stage(self, named: dict[str, torch.Tensor]) -> Exchange[torch.Tensor]:
+        parts, ranks = [self._part(*item) for item in named.items()], self._link.size
+        if self._exchange == "all_gather":
+            return exchanges.all_gather(self._link, Layout(parts))
+        if isinstance(self._coder, Half):
+            return exchanges.in_halves(self._link, parts, self._coder.dtype)
+        codes = [
+            part.compressor.rounds(part, ranks, self._state(name, "memory"))
+            if isinstance(part.compressor, LowRank)
+            else whole_rounds(part, ranks)
+            for name, part in zip(named, parts, strict=True)
+        ]
+        return exchanges.in_rounds(self._link, codes, 2)
 
     def _in_two_stages(self, named: dict[str, torch.Tensor]) -> Exchange[torch.Tensor]:
         wanted = set(named)

@@ -1,33 +1,40 @@
 """The decentralized methods. In the recurrences, y is x after the wrapped optimizer's step."""
 
+import abc
 import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from comm_compressors.batches import Batch
 from comm_compressors.codes import WHOLE, Sparsifier
 from comm_compressors.compressor import Compressor
-from comm_compressors.gossip import Gossip, Member
-from comm_compressors.parts import Layout
+from comm_compressors.gossip import Gossip, Member, Plan
+from comm_compressors.link import Exchange
 from comm_compressors.topology import Topology, mixing_matrices
-from comm_compressors.weights import flat_copy
 from cuda_tools import Sender, checks
 
 LocalStep = Callable[[], object]
-
-
-def _weights(members: list[Member]) -> list[torch.Tensor]:
-    return [flat_copy(member.weight) for member in members]
 
 
 def _states(members: list[Member], name: str) -> list[torch.Tensor]:
     return [member.state[name] for member in members]
 
 
-def _less_own(senders: list[Sender], own: Sender) -> list[Sender]:
+def _shaped(members: list[Member], name: str) -> list[torch.Tensor]:
+    return [member.state[name].view_as(member.weight) for member in members]
+
+
+def _less_own(senders: dict[int, Sender], own: int) -> list[Sender]:
     """Weigh the senders by W - I."""
-    return [s._replace(weight=s.weight - (s.rank == own.rank)) for s in senders]
+    return [sender._replace(weight=sender.weight - (j == own)) for j, sender in senders.items()]
+
+
+def _publish(members: list[Member], batch: Batch, senders: dict[int, Sender], own: int) -> None:
+    """Add the own message to xhat, and what the neighbours' differ from it to the pull."""
+    batch.layout.decode([senders[own]._replace(weight=1)], _states(members, "xhat"), keep=1)
+    batch.layout.decode(_less_own(senders, own), _states(members, "pull"), keep=1)
 
 
 class DPSGD(Gossip):
@@ -49,11 +56,14 @@ class DPSGD(Gossip):
     def _state_lengths(self, member: Member) -> dict[str, int]:
         return {}
 
-    def _step(self, members: list[Member], local_step: LocalStep) -> None:
+    def _step(self, plan: Plan, local_step: LocalStep) -> None:
         local_step()
-        layout, _, receive = self._send(members, values := _weights(members))
-        layout.decode(receive())
-        self._assign(members, values)
+        self._start(plan, self._mix)()
+
+    def _mix(self, members: list[Member], batch: Batch) -> Exchange[None]:
+        senders = yield from self._share(batch, self._read(members, batch))
+        batch.layout.decode(list(senders.values()))
+        self._move(members, batch.shaped)
 
 
 class _Consensus(Gossip):
@@ -71,7 +81,7 @@ class _Consensus(Gossip):
         self._stepsizes(self._members())
 
     def _default_stepsize(self, member: Member) -> float:
-        return member.compressor.consensus_stepsize(member.weight.shape)
+        return member.stepsize
 
     def _stepsizes(self, members: list[Member]) -> list[float]:
         if self.consensus_stepsize is None:
@@ -100,18 +110,19 @@ class Choco(_Consensus):
     def _state_lengths(self, member: Member) -> dict[str, int]:
         return dict.fromkeys(("xhat", "pull"), member.weight.numel())
 
-    def _step(self, members: list[Member], local_step: LocalStep) -> None:
-        stepsizes = self._stepsizes(members)
-        public, pulls = _states(members, "xhat"), _states(members, "pull")
+    def _step(self, plan: Plan, local_step: LocalStep) -> None:
+        stepsizes = self._stepsizes(plan.members)
+
+        def mix(members: list[Member], batch: Batch) -> Exchange[None]:
+            self._move(members, _shaped(members, "pull"), stepsizes[batch.span])
+            non_finite = self._read(members, batch)
+            batch.add(_states(members, "xhat"), -1, non_finite)
+            senders = yield from self._share(batch, non_finite)
+            _publish(members, batch, senders, self._link.rank)
+
         local_step()
         self.finish()
-        self._move(members, pulls, stepsizes)
-        differences = [x.sub_(xhat) for x, xhat in zip(_weights(members), public, strict=True)]
-        layout, own, receive = self._send(members, differences)
-        layout.decode([own], public, keep=1)
-        for part, pull in zip(layout.parts, pulls, strict=True):
-            part.values = pull
-        self._in_flight = lambda: layout.decode(_less_own(receive(), own), keep=1)
+        self._in_flight = self._start(plan, mix, bounded=False)
 
 
 class DeepSqueeze(_Consensus):
@@ -130,13 +141,17 @@ class DeepSqueeze(_Consensus):
     def _state_lengths(self, member: Member) -> dict[str, int]:
         return {"residual": member.weight.numel() + 1}
 
-    def _step(self, members: list[Member], local_step: LocalStep) -> None:
-        stepsizes = self._stepsizes(members)
+    def _step(self, plan: Plan, local_step: LocalStep) -> None:
+        stepsizes = self._stepsizes(plan.members)
+
+        def mix(members: list[Member], batch: Batch) -> Exchange[None]:
+            residuals = [(residual, residual) for residual in _states(members, "residual")]
+            senders = yield from self._share(batch, self._read(members, batch), residuals)
+            batch.layout.decode(_less_own(senders, self._link.rank))
+            self._move(members, batch.shaped, stepsizes[batch.span])
+
         local_step()
-        residuals = [(residual, residual) for residual in _states(members, "residual")]
-        layout, own, receive = self._send(members, values := _weights(members), residuals)
-        layout.decode(_less_own(receive(), own))
-        self._move(members, values, stepsizes)
+        self._start(plan, mix)()
 
 
 class _Estimating(Gossip):
@@ -144,18 +159,38 @@ class _Estimating(Gossip):
 
     contractive = False
 
-    def _first_weights(self, members: list[Member]) -> tuple[Layout, list[Sender]]:
-        whole = [dataclasses.replace(member, compressor=WHOLE) for member in members]
-        layout, _, receive = self._send(whole, _weights(members))
-        return layout, receive()
+    @abc.abstractmethod
+    def _take_first(self, members: list[Member], batch: Batch, senders: dict[int, Sender]) -> None:
+        """Fill the state from messages that hold whole weights."""
 
-    def _local_change(
-        self, members: list[Member], local_step: LocalStep
-    ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        """Return x, and what the wrapped optimizer adds to it."""
-        before = _weights(members)
+    @abc.abstractmethod
+    def _mix(
+        self, members: list[Member], batch: Batch, before: torch.Tensor, non_finite: torch.Tensor
+    ) -> Exchange[None]:
+        """`before` is x, laid out like the scratch. That holds y - x."""
+
+    def _begin(self, members: list[Member]) -> None:
+        def mix(some: list[Member], batch: Batch) -> Exchange[None]:
+            senders = yield from self._share(batch, self._read(some, batch))
+            self._take_first(some, batch, senders)
+
+        batches = self._batches([dataclasses.replace(m, compressor=WHOLE) for m in members])
+        with batches.attached():
+            self._start(Plan(members, batches), mix)()
+
+    def _step(self, plan: Plan, local_step: LocalStep) -> None:
+        copies = {}
+        for batch in plan.batches.all:
+            self._read(plan.members[batch.span], batch)
+            copies[batch] = batch.flat.clone()
+
+        def mix(members: list[Member], batch: Batch) -> Exchange[None]:
+            non_finite = self._read(members, batch)
+            batch.flat -= copies[batch]
+            return self._mix(members, batch, copies.pop(batch), non_finite)
+
         local_step()
-        return before, [after.sub_(x) for after, x in zip(_weights(members), before, strict=True)]
+        self._start(plan, mix)()
 
 
 class DCD(_Estimating):
@@ -170,20 +205,16 @@ class DCD(_Estimating):
     def _state_lengths(self, member: Member) -> dict[str, int]:
         return dict.fromkeys(("xhat", "pull"), member.weight.numel())
 
-    def _begin(self, members: list[Member]) -> None:
-        layout, senders = self._first_weights(members)
-        layout.decode(senders, pulls := _states(members, "pull"))
-        torch._foreach_copy_(public := _states(members, "xhat"), _weights(members))
-        torch._foreach_sub_(pulls, public)
+    def _take_first(self, members: list[Member], batch: Batch, senders: dict[int, Sender]) -> None:
+        _publish(members, batch, senders, self._link.rank)
 
-    def _step(self, members: list[Member], local_step: LocalStep) -> None:
-        public, pulls = _states(members, "xhat"), _states(members, "pull")
-        _, changes = self._local_change(members, local_step)
-        torch._foreach_add_(changes, pulls)
-        layout, own, receive = self._send(members, changes)
-        layout.decode(_less_own(receive(), own), pulls, keep=1)
-        layout.decode([own], public, keep=1)
-        self._assign(members, public)
+    def _mix(
+        self, members: list[Member], batch: Batch, before: torch.Tensor, non_finite: torch.Tensor
+    ) -> Exchange[None]:
+        batch.add(_states(members, "pull"), 1, non_finite)
+        senders = yield from self._share(batch, non_finite)
+        _publish(members, batch, senders, self._link.rank)
+        self._move(members, _shaped(members, "xhat"))
 
 
 class ECD(_Estimating):
@@ -201,34 +232,29 @@ class ECD(_Estimating):
         names = [f"xhat {rank}" for rank in self._neighbours] if apart else ["s"]
         return dict.fromkeys(names, member.weight.numel())
 
-    def _begin(self, members: list[Member]) -> None:
-        self._absorb(members, *self._first_weights(members), 1)
+    def _take_first(self, members: list[Member], batch: Batch, senders: dict[int, Sender]) -> None:
+        self._absorb(members, batch, senders, 1)
 
-    def _step(self, members: list[Member], local_step: LocalStep) -> None:
-        t, neighbours = self.steps + 1, self._neighbours
-        before, new = self._local_change(members, local_step)
-        for member, x, flat in zip(members, before, new, strict=True):
-            terms = (
-                {"s": 1} if "s" in member.state else {f"xhat {j}": w for j, w in neighbours.items()}
-            )
-            for name, weight in terms.items():
-                flat.add_(member.state[name], alpha=weight)
-            x.lerp_(flat, t / 2)
-        layout, _, receive = self._send(members, before)
-        self._absorb(members, layout, receive(), 2 / t)
-        self._assign(members, new)
+    def _mix(
+        self, members: list[Member], batch: Batch, before: torch.Tensor, non_finite: torch.Tensor
+    ) -> Exchange[None]:
+        t = self.steps + 1
+        terms = {"s": 1.0} | {f"xhat {j}": weight for j, weight in self._neighbours.items()}
+        for name, weight in terms.items():
+            batch.add([member.state.get(name) for member in members], weight, non_finite)
+        new = batch.flat.clone()
+        torch.lerp(before, new, t / 2, out=batch.flat)
+        senders = yield from self._share(batch, non_finite)
+        self._absorb(members, batch, senders, 2 / t)
+        batch.flat.copy_(new)
+        self._move(members, batch.shaped)
 
     def _absorb(
-        self, members: list[Member], layout: Layout, senders: list[Sender], share: float
+        self, members: list[Member], batch: Batch, senders: dict[int, Sender], share: float
     ) -> None:
-        layout.decode(senders)
-        for member, (part, span) in zip(members, layout, strict=True):
-            if "s" in member.state:
-                member.state["s"].lerp_(part.values, share)
-                continue
-            for sender in senders:
-                message = sender.buffer[span], part.shape, part.key._replace(rank=sender.rank)
-                estimate = member.state[f"xhat {sender.rank}"]
-                moved = estimate.lerp(part.compressor.decode(*message).view(-1), share)
-                sparse = part.compressor if isinstance(part.compressor, Sparsifier) else None
-                estimate.copy_(moved.where(sparse.sent(*message), estimate) if sparse else moved)
+        shares = [sender._replace(weight=sender.weight * share) for sender in senders.values()]
+        batch.layout.decode(shares, [member.state.get("s") for member in members], 1 - share)
+        for rank, sender in senders.items():
+            estimates = [member.state.get(f"xhat {rank}") for member in members]
+            batch.layout.fade(sender, estimates, share)
+            batch.layout.decode([sender._replace(weight=share)], estimates, keep=1)

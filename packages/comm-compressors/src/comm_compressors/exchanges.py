@@ -4,15 +4,16 @@ Each is a generator that yields when it needs a transfer, so that a caller can o
 without threads or callbacks. It returns whether any rank met a value that is not finite.
 """
 
-import collections
 import contextlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 
-from comm_compressors.link import Exchange, Link
+from comm_compressors.codes import WHOLE, HalfShare
+from comm_compressors.link import Exchange, Link, together
+from comm_compressors.low_rank import Rounds
 from comm_compressors.parts import Layout, Part, Residual, overflow_in
-from comm_compressors.summable import Rounds
 from cuda_tools import Sender, checks
 
 
@@ -25,15 +26,12 @@ def _zeros(parts: Sequence[Part], *shape: int) -> torch.Tensor:
 
 
 def all_gather(
-    link: Link,
-    parts: Sequence[Part],
-    on_encoded: Callable[[Layout, torch.Tensor], None] | None = None,
+    link: Link, layout: Layout, on_encoded: Callable[[Sender], None] | None = None
 ) -> Exchange[torch.Tensor]:
     """Every rank decodes every message."""
-    layout = Layout(parts)
-    buffer = layout.encode(_zeros(parts, layout.nbytes), link.rank)
+    buffer = layout.encode(_zeros(layout.parts, layout.nbytes), link.rank)
     if on_encoded:
-        on_encoded(layout, buffer)
+        on_encoded(Sender(buffer, 1, link.rank))
     buffers = yield from link.all_gather(buffer)
     layout.decode(_averaging(buffers))
     return overflow_in(buffers).any()
@@ -76,25 +74,38 @@ def two_stage(
     return overflow | overflow_in(buffers).any()
 
 
-def all_reduce(link: Link, codes: Sequence[Rounds], most_rounds: int) -> Exchange[torch.Tensor]:
-    """Each round sums what the codes yield, in one transfer for each dtype."""
+def _summed(
+    link: Link, parts: Sequence[Part], dtype: torch.dtype, weight: float
+) -> Exchange[torch.Tensor]:
+    layout = Layout(parts)
+    buffer = layout.encode(_zeros(parts, layout.nbytes), link.rank)
+    total = yield from link.all_reduce(buffer.view(dtype))
+    layout.decode([Sender(total.view(torch.uint8), weight, link.rank)])
+    return checks.is_not_finite(total)
+
+
+def in_halves(link: Link, parts: Sequence[Part], dtype: torch.dtype) -> Exchange[torch.Tensor]:
+    """Ranks all-reduce the parts in `dtype`, and beside them those that travel whole."""
+    share = HalfShare(dtype, link.size)
+    whole = [part for part in parts if part.compressor is WHOLE]
+    halves = [replace(part, compressor=share) for part in parts if part.compressor is not WHOLE]
+    kinds = (halves, dtype, 1), (whole, torch.float32, 1 / link.size)
+    overflows = yield from together(*(_summed(link, *kind) for kind in kinds if kind[0]))
+    return torch.stack(overflows).any()
+
+
+def in_rounds(link: Link, codes: Sequence[Rounds], rounds: int) -> Exchange[torch.Tensor]:
+    """Each round sums what the codes yield, in one transfer."""
     waiting, overflows = [(code, next(code)) for code in codes], []
-    for number in range(1, most_rounds + 1):
-        by_dtype = collections.defaultdict(list)
-        for code, tensor in waiting:
-            by_dtype[tensor.dtype].append((code, tensor))
-        waiting = []
-        for left, alike in zip(range(len(by_dtype), 0, -1), by_dtype.values(), strict=True):
-            flat = torch.cat([tensor.reshape(-1) for _, tensor in alike])
-            total = yield from link.all_reduce(flat, is_last=number == most_rounds and left == 1)
-            overflows.append(checks.is_not_finite(total))
-            for (code, tensor), its in zip(
-                alike, total.split([t.numel() for _, t in alike]), strict=True
-            ):
-                with contextlib.suppress(StopIteration):
-                    # A copy is aligned alike in every bucket, and so rounds alike in BLAS.
-                    summed = its.view(tensor.shape)
-                    waiting.append(
-                        (code, code.send(summed if tensor.ndim == 1 else summed.clone()))
-                    )
+    while waiting:
+        flat = torch.cat([tensor.reshape(-1) for _, tensor in waiting])
+        total = yield from link.all_reduce(flat, is_last=len(overflows) == rounds - 1)
+        overflows.append(checks.is_not_finite(total))
+        sent, waiting = waiting, []
+        sums = total.split([tensor.numel() for _, tensor in sent])
+        for (code, tensor), its in zip(sent, sums, strict=True):
+            with contextlib.suppress(StopIteration):
+                # A copy is aligned alike in every bucket, and so rounds alike in BLAS.
+                summed = its.view(tensor.shape)
+                waiting.append((code, code.send(summed if tensor.ndim == 1 else summed.clone())))
     return torch.stack(overflows).any()

@@ -77,7 +77,12 @@ class _Scatters(Handle):
                 (held for held in group.fsdp_params if held.sharded_param in names),
             )
             shards = {names[held.sharded_param]: held.padded_sharded_param_size for held in trained}
-            scatters[module] = _ReduceScatter(self, link, shards)
+            runs = self._runs((name, shape.numel()) for name, shape in shards.items())
+            shapes = {
+                name: shards[name] if name in self._compressed else torch.Size([length])
+                for name, length in runs.items()
+            }
+            scatters[module] = _ReduceScatter(self, link, shapes)
             for name in self._compressed & shards.keys() if self._feedback else ():
                 for rank in range(link.size):
                     self._declare(name, f"residual {rank}", shards[name].numel() + 1)
@@ -111,11 +116,10 @@ class _Scatters(Handle):
                     for (name, shape), flat in zip(
                         shards.items(), row.split_with_sizes(lengths), strict=True
                     )
-                    if len(flat)
                 ]
                 for rank, row in enumerate(rows)
             ]
-            targets = [flat for flat in mean.split_with_sizes(lengths) if len(flat)]
+            targets = list(mean.split_with_sizes(lengths))
         else:  # with some gradients missing, it is not known whose the rest are
             chunks, targets = [[Part(WHOLE, row.shape, row, Key())] for row in rows], [mean]
         overflow = differ | run(exchanges.reduce_scatter(link, chunks, targets))

@@ -4,19 +4,20 @@ import abc
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.optim.optimizer import StateDict
 
 import cuda_tools
-from comm_compressors import weights
+from comm_compressors.batches import DESCENT, Batch, Batches, one_device
 from comm_compressors.codes import checked_compressor, compressor_for
 from comm_compressors.compressor import Compressor, Key
-from comm_compressors.link import OWN_CHECKPOINT, Link, run
-from comm_compressors.parts import Layout, Part, Residual, overflow_in
+from comm_compressors.link import OWN_CHECKPOINT, Exchange, Link
+from comm_compressors.parts import Residual, overflow_in
 from comm_compressors.topology import Topology, mixing_matrices
 from cuda_tools import (
     NonFiniteReport,
@@ -39,6 +40,23 @@ class Member:
     compressor: Compressor
     state: State
 
+    @functools.cached_property
+    def stepsize(self) -> float:
+        """The compressor's default for consensus."""
+        return self.compressor.consensus_stepsize(self.weight.shape)
+
+
+Mix = Callable[[list[Member], Batch], Exchange[None]]
+"""One batch's share of a step."""
+
+
+class Plan(NamedTuple):
+    """The trained tensors, for as long as the groups' description stays `basis`."""
+
+    members: list[Member]
+    batches: Batches
+    basis: object = None
+
 
 class Gossip(torch.optim.Optimizer, abc.ABC):
     """Wraps an optimizer, whose groups it shares. Each rank has its own model, without DDP.
@@ -53,6 +71,7 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
     format_version = 1
     contractive: ClassVar[bool] = True
     _step_supports_amp_scaling = True  # so that a rank whose scaler overflowed still takes part
+    _plan: Plan | None = None
 
     def __init__(
         self,
@@ -81,7 +100,7 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
         self._in_flight: Callable[[], None] | None = None
         self._agreed: list[int] | None = None
         members = self._members()
-        device = weights.one_device(type(self).__name__, (member.weight for member in members))
+        device = one_device(type(self).__name__, (member.weight for member in members))
         needed = sum(spec.nbytes for member in members for spec in self._specs(member).values())
         checks.fits(type(self).__name__, needed, device, "use a sparser topology, or DPSGD")
         # The groups are the wrapped optimizer's, so only the hooks are set up.
@@ -105,7 +124,7 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         self.finish()
-        dropped = "step", "_non_finite"  # a scheduler's wrapper is tied to this object
+        dropped = "step", "_non_finite", "_plan"  # "step" is a scheduler's wrapper of this object
         return {name: value for name, value in vars(self).items() if name not in dropped}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -120,18 +139,10 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
         with torch.enable_grad():
             loss = closure() if closure else None
         with torch.no_grad():
-            members = self._members()
-            if self._agreed != (numbers := [member.number for member in members]):
-                self.finish()
-                self._link.require_agreement(
-                    self._options(members) | {"own rank": None, "steps": self.steps}
-                )
-                self._agreed = numbers
-            if fresh := [member for member in members if member.number not in self._states]:
-                self._enrol(fresh)
-            self._step(
-                members, self.optimizer.step if self._gradients_are_usable() else lambda: None
-            )
+            plan = self._planned()
+            local_step = self.optimizer.step if self._gradients_are_usable() else lambda: None
+            with plan.batches.attached():
+                self._step(plan, local_step)
         self.steps += 1
         self._non_finite.poll()
         return loss
@@ -169,7 +180,8 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
 
     def memory_usage(self) -> dict[str, int]:
         """Return the bytes of state that this process holds for mixing, by part."""
-        return {"gossip": sum(t.nbytes for state in self._states.values() for t in state.values())}
+        state = sum(tensor.nbytes for state in self._states.values() for tensor in state.values())
+        return {"gossip": state, "scratch": self._plan.batches.scratch.nbytes if self._plan else 0}
 
     def state_dict(self) -> StateDict:
         """Return the wrapped optimizer's state with this rank's under "gossip". Save one a rank."""
@@ -205,10 +217,10 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
                 for name, tensor in states[number].items():
                     checks.finite(name, tensor)
         self.optimizer.load_state_dict({key: v for key, v in state_dict.items() if key != "gossip"})
-        self.steps, self._states, self._agreed = steps, states, None
+        self.steps, self._states, self._agreed, self._plan = steps, states, None, None
 
     @abc.abstractmethod
-    def _step(self, members: list[Member], local_step: Callable[[], object]) -> None: ...
+    def _step(self, plan: Plan, local_step: Callable[[], object]) -> None: ...
 
     @abc.abstractmethod
     def _state_lengths(self, member: Member) -> dict[str, int]: ...
@@ -253,6 +265,32 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
                 members.append(Member(number, weight, compressor, self._states.get(number, {})))
         return members
 
+    def _planned(self) -> Plan:
+        basis = [
+            (id(p), p.requires_grad, p.shape, p.device, group.get("min_size"))
+            for group in self.param_groups
+            for p in group["params"]
+        ]
+        if self._plan and self._plan.basis == basis:
+            return self._plan
+        self.finish()
+        members = self._members()
+        if self._agreed != (numbers := [member.number for member in members]):
+            self._link.require_agreement(
+                self._options(members) | {"own rank": None, "steps": self.steps}
+            )
+            self._agreed = numbers
+        if fresh := [member for member in members if member.number not in self._states]:
+            self._enrol(fresh)
+        self._plan = Plan(members, self._batches(members), basis)
+        return self._plan
+
+    def _batches(self, members: list[Member]) -> Batches:
+        return Batches(
+            ((m.compressor, m.weight.shape, Key(self._seed, 0, m.number)) for m in members),
+            one_device(type(self).__name__, (member.weight for member in members)),
+        )
+
     def _enrol(self, members: list[Member]) -> None:
         for member in members:
             member.state |= cuda_tools.allocate_tensors(self._specs(member), member.weight.device)
@@ -272,9 +310,7 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
             if (scale := getattr(self, "grad_scale", None)) is not None:
                 torch._foreach_div_(gradients, scale.reshape(()))
             return not found
-        values = [g._values() if g.is_sparse else g for g in gradients]
-        flags = [checks.is_not_finite(tensor) for tensor in values if tensor.numel()]
-        overflowed = bool(flags and torch.stack(flags).any())
+        overflowed = not checks.all_finite(*gradients)
         self._non_finite.counter(torch.device("cpu")).add_(overflowed)
         return not overflowed
 
@@ -286,65 +322,64 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
             rank: weight for rank, weight in enumerate(row) if weight or rank == self._link.rank
         }
 
-    def _send(
-        self,
-        members: Sequence[Member],
-        values: Sequence[torch.Tensor],
-        residuals: Sequence[Residual | None] = (),
-    ) -> tuple[Layout, Sender, Callable[[], list[Sender]]]:
-        """Start sending. Return the layout, the own message, and a wait for all that are mixed."""
-        parts = [
-            Part(
-                m.compressor, m.weight.shape, flat, Key(self._seed, self.steps, m.number), residual
-            )
-            for m, flat, residual in zip(
-                members, values, residuals or [None] * len(members), strict=True
-            )
-        ]
-        layout, own, neighbours = Layout(parts), self._link.rank, self._neighbours
-        buffer = layout.encode(values[0].new_zeros(layout.nbytes, dtype=torch.uint8), own)
-        listeners = (
-            self._matrices[self.steps % len(self._matrices)][:, own].nonzero().flatten().tolist()
-        )
-        exchange = self._link.gossip(
-            buffer, *([rank for rank in ranks if rank != own] for ranks in (listeners, neighbours))
-        )
-        started = next(exchange)
+    def _start(self, plan: Plan, mix: Mix, *, bounded: bool = True) -> Callable[[], None]:
+        """Start mixing each batch, and return what finishes that."""
+        errors = []
 
-        def receive() -> list[Sender]:
-            started.finish()
-            buffers = run(exchange)
-            if torch.stack([overflow_in(its) for its in buffers.values()]).any():
-                raise FloatingPointError(
-                    f"{type(self).__name__} met non-finite weights here or at a neighbour; "
-                    "lower the rate or consensus_stepsize, or compress less"
-                )
-            return [Sender(buffers[rank], weight, rank) for rank, weight in neighbours.items()]
+        # An error waits for the other batches, whose transfers the neighbours count on.
+        def exchange_of(batch: Batch) -> Exchange[None]:
+            try:
+                yield from mix(plan.members[batch.span], batch)
+            except FloatingPointError as error:
+                errors.append(error)
 
-        return layout, Sender(buffer, 1, own), receive
+        def finish() -> None:
+            finish_all()
+            if errors:
+                raise errors[0]
+
+        finish_all = plan.batches.start(exchange_of, bounded=bounded)
+        return finish
+
+    def _read(self, members: list[Member], batch: Batch) -> torch.Tensor:
+        """Copy the weights to the scratch. Return how many were not finite, for `_share`."""
+        non_finite = batch.flat.new_zeros((), dtype=torch.int64)
+        batch.read([member.weight for member in members], non_finite)
+        return non_finite
+
+    def _share(
+        self, batch: Batch, non_finite: torch.Tensor, residuals: Sequence[Residual] = ()
+    ) -> Exchange[dict[int, Sender]]:
+        """Send the scratch. Return the weighted messages of the neighbours and of this rank."""
+        layout, own, neighbours = batch.layout, self._link.rank, self._neighbours
+        layout.renew([self.steps] * len(layout.parts), residuals)
+        buffer = layout.encode(batch.flat.new_zeros(layout.nbytes, dtype=torch.uint8), own)
+        overflow_in(buffer).logical_or_(non_finite)
+        column = self._matrices[self.steps % len(self._matrices)][:, own].tolist()
+        listeners = [rank for rank, weight in enumerate(column) if weight and rank != own]
+        buffers = yield from self._link.gossip(buffer, listeners, sorted(neighbours.keys() - {own}))
+        if torch.stack([overflow_in(its) for its in buffers.values()]).any():
+            raise FloatingPointError(
+                f"{type(self).__name__} met non-finite weights here or at a neighbour; "
+                "lower the rate or consensus_stepsize, or compress less"
+            )
+        return {rank: Sender(buffers[rank], weight, rank) for rank, weight in neighbours.items()}
 
     def _move(
-        self,
-        members: Sequence[Member],
-        directions: Sequence[torch.Tensor],
-        rates: Sequence[float] = (),
+        self, members: list[Member], values: Sequence[torch.Tensor], rates: Sequence[float] = ()
     ) -> None:
-        """Add each direction, times its rate or 1, to its weight."""
+        """Add values times their rates to the weights. Without rates, they replace the weights."""
         # The top bit sets these random bits apart from those of the wrapped optimizer.
-        stream = 1 << 63 | self._link.rank << 32
-        settings = (
-            RuleSettings(
-                weights.DESCENT, -rate, stochastic_rounding=self._rounding, seed=self._seed
-            )
-            for rate in rates or [1] * len(members)
+        stream, clock = 1 << 63 | self._link.rank << 32, {"step": self.steps}
+        items = (
+            (member.weight, its, clock.copy(), stream | member.number)
+            for member, its in zip(members, values, strict=True)
         )
-        moves = zip(settings, members, directions, strict=True)
-        weights.descend(
-            ((s, m.weight, direction, stream | m.number) for s, m, direction in moves), self.steps
+        move = RuleSettings(
+            DESCENT, 0, overwrite=not rates, stochastic_rounding=self._rounding, seed=self._seed
         )
-
-    def _assign(self, members: Sequence[Member], values: Sequence[torch.Tensor]) -> None:
-        self._move(
-            members,
-            [flat.view(m.weight.shape) - m.weight for m, flat in zip(members, values, strict=True)],
-        )
+        groups = [
+            (move._replace(lr=-rate), [next(items) for _ in alike])
+            for rate, alike in itertools.groupby(rates or [1] * len(members))
+        ]
+        cuda_tools.rule_step(groups, values[0].new_zeros((), dtype=torch.int64))

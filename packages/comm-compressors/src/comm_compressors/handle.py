@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -183,6 +183,17 @@ class Handle:
 
     def _coder_of(self, name: str) -> Compressor:
         return self._coder if name in self._compressed else WHOLE
+
+    def _runs(self, lengths: Iterable[tuple[str, int]]) -> dict[str, int]:
+        """Drop empty tensors, and merge neighbours that travel whole under the first one's name."""
+        runs: dict[str, int] = {}
+        first = None
+        for name, length in lengths:
+            if length and (first is None or name in self._compressed or first in self._compressed):
+                first, runs[name] = name, length
+            elif first is not None:
+                runs[first] += length
+        return runs
 
     def _key(self, name: str, chunk: int = 0) -> Key:
         return Key(self._seed, self._steps, self._numbers[name] + (chunk << 32))

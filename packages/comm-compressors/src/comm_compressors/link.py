@@ -36,6 +36,22 @@ def run(exchange: Exchange[Result]) -> Result:
             return end.value  # type: ignore[no-any-return]
 
 
+def together(*exchanges: Exchange[Result]) -> Exchange[list[Result]]:
+    """Take each stage of several exchanges at once."""
+    going, results = dict(enumerate(exchanges)), {}
+    while True:
+        waits = []
+        for number, exchange in list(going.items()):
+            try:
+                waits.append(next(exchange))
+            except StopIteration as end:
+                results[number] = end.value
+                del going[number]
+        if not going:
+            return [results[number] for number in range(len(exchanges))]
+        yield Wait([work for w in waits for work in w.works], all(w.is_last for w in waits))
+
+
 class Link(Ranks):
     def __init__(self, group: "dist.ProcessGroup | None") -> None:
         super().__init__(group)
@@ -103,17 +119,20 @@ class Link(Ranks):
         total = tensor.to(torch.float64, copy=True, memory_format=torch.contiguous_format)
         return self.add(total).div_(self.size)
 
-    def confirm_agreement(self, settings: Mapping[str, Any], device: torch.device) -> torch.Tensor:
+    def confirm_agreement(
+        self, settings: Mapping[str, Any], device: torch.device, summary: object = None
+    ) -> torch.Tensor:
         """`require_agreement` in 16 bytes, for every step. Return whether the settings differ.
 
-        So that nothing waits for a GPU, it is the next call that raises there.
+        So that nothing waits for a GPU, it is the next call that raises there. Settings that
+        are slow to print may come with a `summary`, which is compared in their place.
         """
         if self._unchecked:
             (differ, arrived, earlier), self._unchecked = self._unchecked, None
             arrived.synchronize()
             if differ:
                 self.require_agreement(earlier)
-        digest = int(hashlib.sha256(repr(settings).encode()).hexdigest()[:15], 16)
+        digest = int(hashlib.sha256(repr(summary or settings).encode()).hexdigest()[:15], 16)
         extremes = torch.tensor([digest, -digest], device="cpu").to(
             device, non_blocking=device.type == "cuda"
         )

@@ -1,20 +1,23 @@
 """Tensors on their way into one byte buffer, and out of several."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 
 import cuda_tools
-from comm_compressors.codes import Fused
+from comm_compressors.codes import RANDOM_CODECS, Fused, Sparsifier
 from comm_compressors.compressor import Compressor, Key
-from cuda_tools import Sender, checks
+from cuda_tools import Sender, Slot, checks
 
 HEADER_BYTES = 16
 """A buffer starts with an int32 that says whether its sender met a value that is not finite."""
 
 Residual = tuple[torch.Tensor, torch.Tensor]
 """The old and the new one, each with `cuda_tools.residual_values`' extra element."""
+
+Targets = Sequence[torch.Tensor | None]
+"""A flat float32 tensor for each part, or None to skip it."""
 
 
 @dataclasses.dataclass
@@ -41,20 +44,39 @@ class Layout:
 
     def __init__(self, parts: Sequence[Part]) -> None:
         self.parts, self.spans, self.nbytes = parts, [], HEADER_BYTES
-        for part in parts:
-            size = part.compressor.nbytes(part.shape)
+        self._slots: list[Slot | None] = []
+        self._keyed: list[int] = []
+        for index, part in enumerate(parts):
+            slot, length = None, part.shape.numel()
+            if isinstance(part.compressor, Fused):
+                slot = Slot(*part.compressor.code(length)[:3], self.nbytes)
+            if slot is None or slot.codec in RANDOM_CODECS:
+                self._keyed.append(index)
+            size = slot.nbytes(length) if slot else part.compressor.nbytes(part.shape)
+            self._slots.append(slot)
             self.spans.append(slice(self.nbytes, self.nbytes + size))
             self.nbytes += size + -size % 16
 
-    def __iter__(self) -> Iterator[tuple[Part, slice]]:
-        return zip(self.parts, self.spans, strict=True)
+    def renew(self, steps: Sequence[int], residuals: Sequence[Residual | None] = ()) -> None:
+        """Make the parts those of another step."""
+        for index in self._keyed:
+            self.parts[index].key = self.parts[index].key._replace(step=steps[index])
+        for part, residual in zip(self.parts, residuals, strict=False):
+            part.residual = residual
+
+    def _slots_for(self, ranks: Sequence[int]) -> list[Slot | None]:
+        slots = self._slots.copy()
+        for index in self._keyed:
+            part, offset = self.parts[index], self.spans[index].start
+            if isinstance(part.compressor, Fused):
+                slots[index] = part.compressor.slot(part.shape.numel(), offset, part.key, ranks)
+        return slots
 
     def encode(self, buffer: torch.Tensor, rank: int) -> torch.Tensor:
         """Fill a buffer of zeros, update the residuals, and return the buffer."""
         jobs, overflow = [], overflow_in(buffer)
-        for part, span in self:
-            if isinstance(part.compressor, Fused):
-                slot = part.compressor.slot(part.shape.numel(), span.start, part.key, [rank])
+        for part, span, slot in zip(self.parts, self.spans, self._slots_for([rank]), strict=True):
+            if slot:
                 old, new = part.residual or (None, None)
                 jobs.append((slot, part.values, old, new))
                 continue
@@ -71,30 +93,38 @@ class Layout:
         cuda_tools.encode_messages(jobs, buffer, rank, overflow)
         return buffer
 
-    def decode(
-        self,
-        senders: Sequence[Sender],
-        targets: Sequence[torch.Tensor] | None = None,
-        keep: float = 0,
-    ) -> None:
+    def decode(self, senders: Sequence[Sender], targets: Targets = (), keep: float = 0) -> None:
         """Set each target, or part, to `keep` times itself plus the senders' weighted messages."""
-        jobs, ranks = [], [sender.rank for sender in senders]
-        for (part, span), target in zip(
-            self, targets or [p.values for p in self.parts], strict=True
-        ):
-            if isinstance(part.compressor, Fused):
-                jobs.append(
-                    (part.compressor.slot(part.shape.numel(), span.start, part.key, ranks), target)
-                )
+        jobs, slots = [], self._slots_for([sender.rank for sender in senders])
+        targets = targets or [part.values for part in self.parts]
+        for part, span, slot, target in zip(self.parts, self.spans, slots, targets, strict=True):
+            if target is None:
+                continue
+            if slot:
+                jobs.append((slot, target))
                 continue
             total = target.mul_(keep) if keep else target.zero_()
             for sender in senders:
                 key = part.key._replace(rank=sender.rank)
-                total += (
-                    part.compressor.decode(sender.buffer[span], part.shape, key).reshape(-1)
-                    * sender.weight
-                )
+                decoded = part.compressor.decode(sender.buffer[span], part.shape, key)
+                total += decoded.reshape(-1) * sender.weight
         cuda_tools.decode_messages(jobs, senders, keep)
+
+    def fade(self, sender: Sender, targets: Targets, share: float) -> None:
+        """Take a share off sparse parts' targets where a sender sent. This overwrites the parts."""
+        if all(target is None for target in targets):
+            return
+        ones = sender.buffer.clone()
+        masks: list[torch.Tensor | None] = [None] * len(targets)
+        for index, (part, target) in enumerate(zip(self.parts, targets, strict=True)):
+            if target is not None and isinstance(part.compressor, Sparsifier):
+                kept = part.compressor.kept(part.shape.numel())
+                ones[self.spans[index]].view(torch.float32)[:kept] = 1
+                masks[index] = part.values
+        self.decode([Sender(ones, 1, sender.rank)], masks)
+        for target, mask in zip(targets, masks, strict=True):
+            if target is not None and mask is not None:
+                target.addcmul_(target, mask, value=-share)
 
 
 def overflow_in(buffers: torch.Tensor) -> torch.Tensor:

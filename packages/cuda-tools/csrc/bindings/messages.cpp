@@ -9,11 +9,12 @@ constexpr int64_t kLongestTensor = INT32_MAX - 2 * kMessageTile;
 int64_t read_slot(const Call& call, nb::handle slot, int64_t length, int64_t buffer_bytes,
                   int64_t noise_rows, int64_t& tiles, Coding& coding) {
   const auto codec = read<int64_t>(slot[0], "codec"), size = read<int64_t>(slot[1], "size");
-  require(codec >= 0 && codec <= int64_t(Codec::random_k), "there is no codec ", codec);
+  require(codec >= 0 && codec <= int64_t(Codec::float16), "there is no codec ", codec);
   require(length >= 1 && length <= kLongestTensor, "a message must have from 1 to ", kLongestTensor,
           " elements, not ", length);
   coding.codec = static_cast<Codec>(codec);
-  const int64_t least = coding.codec >= Codec::levels, most = coding.sparse() ? length : 16 * least;
+  const int64_t least = coding.sparse() || coding.codec == Codec::levels;
+  const int64_t most = coding.sparse() ? length : 16 * least;
   require(size >= least && size <= most, "this code's size must be from ", least, " to ", most,
           ", not ", size);
   coding.size = static_cast<int32_t>(size);

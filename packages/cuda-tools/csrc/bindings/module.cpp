@@ -14,6 +14,7 @@ void bind_packed(nb::module_& module);
 void bind_symmetric(nb::module_& module);
 void bind_threads(nb::module_& module);
 void bind_messages(nb::module_& module);
+void bind_finite(nb::module_& module);
 }  // namespace cuda_tools
 
 NB_MODULE(_core, module) {
@@ -37,4 +38,5 @@ NB_MODULE(_core, module) {
   bind_symmetric(module);
   bind_threads(module);
   bind_packed(module);
+  bind_finite(module);
 }

@@ -35,6 +35,17 @@ struct CheckArguments {
   bool* sound;
 };
 
+struct WholeTensor {
+  DenseView view;
+  int64_t length;
+};
+
+struct FiniteArguments {
+  const WholeTensor* wholes;  // none is empty
+  int64_t count;
+  int64_t* found;  // grows if an element is NaN or infinite
+};
+
 // The gathered values go to `rows.values`, which has the source's dtype.
 struct GatherArguments {
   DenseView source;
@@ -94,10 +105,11 @@ struct InverseArguments {
   X(micro_adam, const Context&, const MicroAdamArguments&, Pass)
 
 // These are null on a GPU, where PyTorch, cuBLAS and cuSOLVER serve.
-#define CT_CPU_OPERATIONS(X)                               \
-  X(check_rows, const Context&, const CheckArguments&)     \
-  X(patch_gram, const Context&, const PatchGramArguments&) \
-  X(invert, const Context&, const InverseArguments&)       \
+#define CT_CPU_OPERATIONS(X)                                 \
+  X(check_rows, const Context&, const CheckArguments&)       \
+  X(find_non_finite, const Context&, const FiniteArguments&) \
+  X(patch_gram, const Context&, const PatchGramArguments&)   \
+  X(invert, const Context&, const InverseArguments&)         \
   X(eigh, const Context&, const EighArguments&)
 
 struct Backend {

@@ -11,7 +11,11 @@ namespace cuda_tools {
 //   sign, levels  a scale, then for each 32 elements a word of signs and one for each level bit
 //   top_k         the values, then their ascending positions
 //   random_k      the values
-enum class Codec : int32_t { whole, sign, levels, top_k, random_k };
+//   the halves    the rounded values, two in a word
+enum class Codec : int32_t { whole, sign, levels, top_k, random_k, bfloat16, float16 };
+
+template <Codec kCodec>
+using HalfOf = std::conditional_t<kCodec == Codec::float16, Float16, BFloat16>;
 
 constexpr int kMessageTile = 4096;
 
@@ -64,13 +68,15 @@ struct Coding {
   uint64_t key;
   const void* noise;  // fractions or positions, in place of those from the key
 
-  CT_INLINE bool sparse() const { return codec >= Codec::top_k; }
+  CT_INLINE bool sparse() const { return codec == Codec::top_k || codec == Codec::random_k; }
+  CT_INLINE bool halves() const { return codec >= Codec::bfloat16; }
   CT_INLINE int planes() const { return codec == Codec::levels ? size + 1 : 1; }
   CT_INLINE float top_level() const { return static_cast<float>((1 << size) - 1); }
   CT_INLINE int64_t tiles() const { return divide_up<int64_t>(length, kMessageTile); }
 
   CT_INLINE int64_t words() const {
     if (sparse()) return int64_t{size} * (codec == Codec::top_k ? 2 : 1);
+    if (halves()) return divide_up<int64_t>(length, 2);
     return codec == Codec::whole ? length : 1 + divide_up<int64_t>(length, 32) * planes();
   }
 
@@ -119,6 +125,14 @@ struct EncodeItem : Coding {
     const F below = (bounded + 0x1p23f) - 0x1p23f;  // the nearest whole number, at first
     const F floor = below > bounded ? below - 1.0f : below;
     return fraction < bounded - floor ? floor + 1.0f : floor;
+  }
+
+  // Returns what a code of halves sends for v, and makes v what that loses.
+  template <class T, class F>
+  CT_INLINE F halve(F& v, float inverse_factor) const {
+    const F sent = round_to<T>(keep_nan(v * factor));
+    v -= sent * inverse_factor;
+    return sent;
   }
 
   CT_INLINE void send_entry(int64_t entry, uint32_t position) const {

@@ -7,16 +7,19 @@ namespace {
 template <Codec kCodec>
 [[gnu::noinline]] CT_FLATTEN void decode_tile(const DecodeArguments args, const DecodeItem item,
                                               const Block& tile) {
+  constexpr bool kSparse = kCodec == Codec::top_k || kCodec == Codec::random_k;
   const Words lane_bits = words_from([](int lane) { return 1u << lane; });
   float* const target = item.target + tile.begin;
   for_vectors(0, tile.length, [&](int j, auto count) {
     const int64_t i = tile.begin + j;
     Floats sum = args.keep ? load(target + j, count) * args.keep : Floats{};
-    for (int s = 0; kCodec != Codec::top_k && s < args.sender_count; ++s) {
+    for (int s = 0; !kSparse && s < args.sender_count; ++s) {
       const uint32_t* const payload = args.senders[s].buffer + item.offset;
       Floats value;
       if constexpr (kCodec == Codec::whole) {
         value = load_raw<Floats>(payload + i, count);
+      } else if constexpr (kCodec >= Codec::bfloat16) {
+        value = load(reinterpret_cast<const HalfOf<kCodec>*>(payload) + i, count);
       } else {
         const uint32_t* const words = payload + item.plane_word(i);
         const auto bits = [&](int plane) { return (lane_bits << j % 32 & words[plane]) != 0; };
@@ -42,10 +45,7 @@ void decode_messages(const Context& context, const DecodeArguments& args) {
     if (item.sparse() && args.keep == 1) return;
     if (item.sparse() && args.keep == 0)
       return void(memset(item.target + tile.begin, 0, 4 * tile.length));
-    (item.codec == Codec::whole  ? decode_tile<Codec::whole>
-     : item.codec == Codec::sign ? decode_tile<Codec::sign>
-     : item.sparse()             ? decode_tile<Codec::top_k>
-                                 : decode_tile<Codec::levels>)(args, item, tile);
+    with_codec(item.codec, [&](auto codec) { decode_tile<codec>(args, item, tile); });
   });
   for_messages(context, args, [&](int64_t which) {
     const DecodeItem item = args.items[which];

@@ -29,7 +29,8 @@ template <Codec kCodec>
 [[gnu::noinline]] CT_FLATTEN double correct_tile(const EncodeItem item, const Block& tile,
                                                  TopK::Marked& marked, int32_t bound) {
   constexpr bool kSums = kCodec == Codec::sign || kCodec == Codec::levels;
-  const float owed = item.owed();
+  constexpr bool kHalves = kCodec >= Codec::bfloat16;
+  const float owed = item.owed(), inverse_factor = 1 / item.factor;
   const bool streams = kCodec != Codec::levels && item.residual != item.old_residual &&
                        reinterpret_cast<uintptr_t>(item.residual) % 64 == 0;
   const int64_t begin = tile.begin;
@@ -42,7 +43,13 @@ template <Codec kCodec>
     if (item.residual) {
       if (bit % 16 == 0) prefetch_line(reinterpret_cast<uintptr_t>(item.old_residual + i) + 2048);
       v = first_lanes(item.corrected(v, load(item.old_residual + i, count), owed), count, Floats{});
-      const Floats left = kCodec == Codec::whole ? Floats{} : v;
+    }
+    Floats left = kCodec == Codec::whole ? Floats{} : v;
+    if constexpr (kHalves) {
+      v = item.halve<HalfOf<kCodec>>(left, inverse_factor);
+      store(reinterpret_cast<HalfOf<kCodec>*>(item.payload) + i, v, count);
+    }
+    if (item.residual) {
       streams&& count == kLanes ? stream(item.residual + i, left)
                                 : store(item.residual + i, left, count);
     }
@@ -119,19 +126,16 @@ void encode_messages(const Context& context, const EncodeArguments& args) {
     selections[which].sample(reinterpret_cast<int32_t*>(sums + args.tiles()) + starts[which]);
   });
 
-  for_message_tiles(
-      context, args, sizeof(TopK::Marked),
-      [&](int64_t which, Block tile, char* scratch) CT_FLATTEN {
-        const EncodeItem& item = args.items[which];
-        const auto correct = item.codec == Codec::whole    ? correct_tile<Codec::whole>
-                             : item.codec == Codec::sign   ? correct_tile<Codec::sign>
-                             : item.codec == Codec::levels ? correct_tile<Codec::levels>
-                             : item.codec == Codec::top_k  ? correct_tile<Codec::top_k>
-                                                           : correct_tile<Codec::random_k>;
-        auto& marked = *reinterpret_cast<TopK::Marked*>(scratch);
-        sums_of(item)[tile.index] = correct(item, tile, marked, selections[which].bound());
-        if (item.codec == Codec::top_k) selections[which].collect(tile, marked);
-      });
+  for_message_tiles(context, args, sizeof(TopK::Marked),
+                    [&](int64_t which, Block tile, char* scratch) CT_FLATTEN {
+                      const EncodeItem& item = args.items[which];
+                      auto& marked = *reinterpret_cast<TopK::Marked*>(scratch);
+                      with_codec(item.codec, [&](auto codec) {
+                        sums_of(item)[tile.index] =
+                            correct_tile<codec>(item, tile, marked, selections[which].bound());
+                      });
+                      if (item.codec == Codec::top_k) selections[which].collect(tile, marked);
+                    });
 
   std::vector<float> to_levels(args.count);
   for_messages(context, args, [&](int64_t which) {

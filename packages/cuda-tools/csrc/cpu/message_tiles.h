@@ -5,6 +5,13 @@
 
 namespace cuda_tools::CT_BACKEND {
 
+// Calls `body` with the codec as a compile-time constant.
+template <int kFirst = 0, class Body>
+CT_INLINE void with_codec(Codec codec, Body&& body) {
+  if (codec == Codec{kFirst}) return body(std::integral_constant<Codec, Codec{kFirst}>{});
+  if constexpr (Codec{kFirst} < Codec::float16) with_codec<kFirst + 1>(codec, body);
+}
+
 // Calls body(the item's number, the tile in it, scratch).
 template <class Item, class Body>
 void for_message_tiles(const Context& context, const Items<Item>& items, int64_t scratch_bytes,

@@ -21,7 +21,11 @@ __global__ void __launch_bounds__(kThreads, 6)
     for (int s = 0; !item.sparse() && s < args.sender_count; ++s) {
       const uint32_t* const payload = args.senders[s].buffer + item.offset;
       float value = bit_cast<float>(payload[item.codec == Codec::whole ? i : 0]);
-      if (item.codec != Codec::whole) {
+      if (item.codec == Codec::bfloat16) {
+        value = widen(reinterpret_cast<const BFloat16*>(payload)[i]);
+      } else if (item.codec == Codec::float16) {
+        value = widen(reinterpret_cast<const Float16*>(payload)[i]);
+      } else if (item.codec != Codec::whole) {
         const uint32_t* const words = payload + item.plane_word(i);
         uint32_t level = item.codec == Codec::sign;
         for (int plane = 1; plane < item.planes(); ++plane)

@@ -61,22 +61,29 @@ __global__ void __launch_bounds__(kThreads, 6)
   const EncodeItem item = args.items[which];
   const Histogram histogram(scratch.get());
   if (item.codec == Codec::top_k) histogram.clear();
-  const float owed = item.owed();
+  const float owed = item.owed(), inverse_factor = 1 / item.factor;
   double sum = 0;
   segment.for_elements(
       [&](int64_t i) {
         return make_float2(item.source[i], item.residual ? item.old_residual[i] : 0);
       },
       [&](int64_t i, float2 pair) {
-        const float v =
-            item.residual && i < segment.end ? item.corrected(pair.x, pair.y, owed) : pair.x;
+        float v = item.residual && i < segment.end ? item.corrected(pair.x, pair.y, owed) : pair.x;
+        float left = item.codec == Codec::whole ? 0 : v;
+        const auto halve = [&](auto tag) {
+          using T = decltype(tag);
+          v = item.halve<T>(left, inverse_factor);
+          if (i < segment.end) reinterpret_cast<T*>(item.payload)[i] = narrow<T>(v);
+        };
+        if (item.codec == Codec::bfloat16) halve(BFloat16{});
+        if (item.codec == Codec::float16) halve(Float16{});
         sum += item.codec == Codec::levels ? double{v} * v : double{fabsf(v)};
         if (item.codec == Codec::sign) {
           const uint32_t signs = __ballot_sync(kWholeWarp, v < 0);
           if (lane_index() == 0) item.payload[1 + i / 32] = signs;
         }
         if (i >= segment.end) return;
-        if (item.residual) item.residual[i] = item.codec == Codec::whole ? 0 : v;
+        if (item.residual) item.residual[i] = left;
         if (item.codec == Codec::whole) item.payload[i] = bits_of(v);
         if (item.codec == Codec::top_k) histogram.count(magnitude(v) >> digit_shift(0));
       });

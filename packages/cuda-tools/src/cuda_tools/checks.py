@@ -1,5 +1,6 @@
 """Argument checks whose errors give the value and what would be accepted."""
 
+import contextlib
 import math
 import numbers
 import os
@@ -7,6 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+
+from cuda_tools import _core
+from cuda_tools.backends import call_options, runs_cpu_kernels
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 ALL_FLOAT_DTYPES = (torch.float64, *FLOAT_DTYPES)
@@ -129,15 +133,20 @@ def fits(owner: str, needed: int, device: torch.device, advice: str) -> None:
 
 def is_not_finite(tensor: torch.Tensor) -> torch.Tensor:
     """Return whether a tensor that is not empty holds a NaN or an infinity. It copies nothing."""
+    if tensor.is_cpu:
+        return tensor.new_full((), not all_finite(tensor), dtype=torch.bool)
     least, most = tensor.aminmax()
     return (least - least).add_(most - most).isnan()
 
 
 def all_finite(*tensors: torch.Tensor) -> bool:
-    """Return whether no tensor holds a NaN or an infinity. This waits for a GPU."""
-    return all(
-        math.isfinite(end) for tensor in tensors if tensor.numel() for end in tensor.aminmax()
-    )
+    """Return whether no tensor on a device holds a NaN or an infinity. This waits for a GPU."""
+    if tensors and runs_cpu_kernels(tensors[0]) and tensors[0].dtype in FLOAT_DTYPES:
+        with contextlib.suppress(TypeError, ValueError):  # a later one may be of another kind
+            return _core.all_finite(call_options(tensors[0].device), tensors)
+    values = (tensor._values() if tensor.is_sparse else tensor for tensor in tensors)
+    ends = [end for tensor in values if tensor.numel() for end in tensor.aminmax()]
+    return not ends or all(map(math.isfinite, torch.stack(ends).tolist()))
 
 
 def finite(name: str, tensor: torch.Tensor) -> None:

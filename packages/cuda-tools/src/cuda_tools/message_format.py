@@ -19,6 +19,10 @@ class Codec(enum.IntEnum):
     """The `size` values of greatest magnitude, then their ascending positions."""
     RANDOM_K = 4
     """The values at `size` distinct positions, which follow from the key."""
+    BFLOAT16 = 5
+    """The rounded values, two in a word. The residual takes only what rounding loses."""
+    FLOAT16 = 6
+    """Likewise."""
 
 
 class Slot(NamedTuple):
@@ -36,6 +40,8 @@ class Slot(NamedTuple):
     noise: torch.Tensor | None = None
 
     def nbytes(self, length: int) -> int:
+        if self.codec >= Codec.BFLOAT16:
+            return 2 * (length + length % 2)
         if self.codec >= Codec.TOP_K:
             return self.size * (8 if self.codec == Codec.TOP_K else 4)
         return 4 * (length if self.codec == Codec.WHOLE else 1 + -(-length // 32) * (self.size + 1))

@@ -99,7 +99,7 @@ def _eigh(x: torch.Tensor) -> list[torch.Tensor]:
 
 def _messages(x: torch.Tensor) -> list[torch.Tensor]:
     source, results = x[0].mul(64).round().float(), []
-    for codec, size in zip(ct.Codec, (0, 0, 4, 100, 100), strict=True):
+    for codec, size in zip(ct.Codec, (0, 0, 4, 100, 100, 0, 0), strict=True):
         slot, residual = ct.Slot(codec, size), source.new_ones(LENGTH + 1)
         buffer = source.new_zeros(slot.nbytes(LENGTH), dtype=torch.uint8)
         overflow, target = source.new_zeros((), dtype=torch.int32), source.clone()

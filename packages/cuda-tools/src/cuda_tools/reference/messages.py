@@ -6,6 +6,7 @@ from cuda_tools.message_format import Codec, DecodeJob, EncodeJob, Sender, Slot,
 from cuda_tools.reference.rounding import mix64
 
 _MASK32 = (1 << 32) - 1
+_HALVES = {Codec.BFLOAT16: torch.bfloat16, Codec.FLOAT16: torch.float16}
 
 
 def _fractions(key: int, like: torch.Tensor) -> torch.Tensor:
@@ -77,6 +78,8 @@ def _decoded(slot: Slot, like: torch.Tensor, sender: Sender, number: int) -> tor
     floats = words.view(torch.float32)
     if slot.codec == Codec.WHOLE:
         return floats
+    if slot.codec in _HALVES:
+        return words.view(_HALVES[slot.codec])[:length].float()
     if slot.codec == Codec.TOP_K:
         positions = (words[slot.size :].long() & _MASK32).clamp(max=length - 1)
         return torch.zeros_like(like).index_add_(0, positions, floats[: slot.size])
@@ -99,6 +102,9 @@ def encode_messages(
         overflow |= ~v.isfinite().all()
         if slot.codec == Codec.WHOLE:
             words.copy_(v.view(torch.int32))
+        elif slot.codec in _HALVES:
+            halves = words.view(_HALVES[slot.codec])[: len(v)].copy_(v * slot.factor)
+            overflow |= ~halves.isfinite().all()
         elif slot.codec in (Codec.SIGN, Codec.LEVELS):
             scale = _encode_dense(slot, v, words, rank)
             overflow |= ~scale.isfinite()
@@ -112,7 +118,8 @@ def encode_messages(
         if new is not None and slot.codec == Codec.SIGN:
             new[:-1], new[-1] = v, scale
         elif new is not None:
-            new[:-1], new[-1] = v - _decoded(slot, v, Sender(buffer, 1, rank), 0), 0
+            weight = 1 / v.new_tensor(slot.factor) if slot.codec in _HALVES else 1
+            new[:-1], new[-1] = v - _decoded(slot, v, Sender(buffer, 1, rank), 0) * weight, 0
 
 
 def decode_messages(jobs: list[DecodeJob], senders: list[Sender], keep: float) -> None:

@@ -1,6 +1,5 @@
-"""Compressors whose codes can be added up on the way, so that ranks all-reduce them."""
+"""PowerSGD, whose factors can be added up on the way, so that ranks all-reduce them."""
 
-import abc
 import dataclasses
 import math
 from collections.abc import Generator
@@ -15,53 +14,8 @@ Rounds = Generator[torch.Tensor, torch.Tensor, None]
 """Yields tensors, and is sent each one's sum over the ranks. It ends by writing the mean."""
 
 
-class Summable(Compressor):
-    def __post_init__(self) -> None:
-        self.check()
-
-    @abc.abstractmethod
-    def rounds(self, part: Part, ranks: int, memory: Residual | None) -> Rounds:
-        """`memory` is an old and a new tensor of `memory_length` floats, at first zeros."""
-
-    def memory_length(self, shape: torch.Size) -> int:
-        return 0
-
-
 def whole_rounds(part: Part, ranks: int) -> Rounds:
     part.values.copy_((yield part.values / ranks))
-
-
-@dataclasses.dataclass
-class Half(Summable):
-    """Sends float16 or bfloat16. Ranks divide by their number first, so that no sum overflows."""
-
-    dtype: torch.dtype = torch.bfloat16
-
-    def check(self) -> None:
-        if self.dtype not in (torch.float16, torch.bfloat16):
-            raise ValueError(f"dtype must be torch.float16 or torch.bfloat16, not {self.dtype}")
-
-    def nbytes(self, shape: torch.Size) -> int:
-        return 2 * shape.numel()
-
-    def encode(self, tensor: torch.Tensor, key: Key) -> torch.Tensor:
-        return tensor.view(-1).to(self.dtype).view(torch.uint8)
-
-    def decode(self, payload: torch.Tensor, shape: torch.Size, key: Key) -> torch.Tensor:
-        return payload.view(self.dtype).float()
-
-    def consensus_stepsize(self, shape: torch.Size) -> float:
-        return 1
-
-    def rounds(self, part: Part, ranks: int, memory: Residual | None) -> Rounds:
-        # Step by step, as an operation on mixed dtypes would allocate a float32 copy.
-        if part.residual is None:
-            share = part.values.div_(ranks).to(self.dtype)
-        else:
-            corrected, error = part.values.add_(part.residual[0][:-1]), part.residual[1][:-1]
-            share = torch.div(corrected, ranks, out=error).to(self.dtype)
-            torch.sub(corrected, error.copy_(share), alpha=ranks, out=error)
-        part.values.copy_((yield share))
 
 
 def _orthonormal(columns: torch.Tensor) -> torch.Tensor:
@@ -70,7 +24,7 @@ def _orthonormal(columns: torch.Tensor) -> torch.Tensor:
 
 
 @dataclasses.dataclass
-class LowRank(Summable):
+class LowRank(Compressor):
     """PowerSGD (Vogels et al., 2019): one step of power iteration on [first dimension, the rest].
 
     Under DDP it starts from the last step's result, and elsewhere from random vectors. Exchanges
@@ -78,6 +32,9 @@ class LowRank(Summable):
     """
 
     rank: int = 1
+
+    def __post_init__(self) -> None:
+        self.check()
 
     def check(self) -> None:
         checks.integer("rank", self.rank, 1, 1 << 30)
@@ -121,6 +78,7 @@ class LowRank(Summable):
         return math.prod(self._sizes(shape)[1:])
 
     def rounds(self, part: Part, ranks: int, memory: Residual | None) -> Rounds:
+        """`memory` is an old and a new tensor of `memory_length` floats, at first zeros."""
         assert memory
         rows, columns, rank = self._sizes(part.shape)
         matrix = (
