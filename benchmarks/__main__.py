@@ -49,6 +49,7 @@ BENCHMARKS = {
     "sweep-lkf": sweep_second_order.lkf,
     "sweep-kfac": sweep_second_order.kfac,
     "sweep-codecs": sweep_codes.codecs,
+    "sweep-hooks": sweep_compressed.hooks,
     "sweep-compressed": sweep_compressed.steps,
     "sweep-blocks": sweep_codes.blocks,
     "sweep-scaling": sweep_scaling.scaling,

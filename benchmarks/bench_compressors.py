@@ -123,6 +123,16 @@ HOOKS: dict[str, Callable[[DistributedDataParallel], object]] = {
 }
 
 
+def hooked(name: str, weights: list[torch.Tensor]) -> tuple[DistributedDataParallel, object]:
+    """Return a model whose input is its gradients, with one of HOOKS, and that hook's handle."""
+    # One bucket, as PowerSGD's hook hangs on gloo with several.
+    cap = 1000 if "PowerSGD" in name else None
+    model = DistributedDataParallel(
+        _Weights(weights), bucket_cap_mb=cap, gradient_as_bucket_view=True
+    )
+    return model, HOOKS[name](model)
+
+
 def _report(times: dict[str, list[float]], sent: dict[str, float]) -> None:
     """The exchange is what a pass takes beyond one that only copies gradients into buckets."""
     passes = {name: statistics.median(some) for name, some in times.items()}
@@ -140,14 +150,8 @@ def _report(times: dict[str, list[float]], sent: dict[str, float]) -> None:
 
 def _time_hooks(rounds: int) -> None:
     shapes, models, handles = SHAPES["resnet18"], {}, {}
-    for name, attach in HOOKS.items():
-        # One bucket, as PowerSGD's hook hangs on gloo with several.
-        cap = 1000 if "PowerSGD" in name else None
-        weights = _Weights(torch.zeros(shape) for shape in shapes)
-        models[name] = DistributedDataParallel(
-            weights, bucket_cap_mb=cap, gradient_as_bucket_view=True
-        )
-        handles[name] = attach(models[name])
+    for name in HOOKS:
+        models[name], handles[name] = hooked(name, [torch.zeros(shape) for shape in shapes])
     times: dict[str, list[float]] = {name: [] for name in HOOKS}
     for turn in range(-3, rounds):
         gradients = [torch.randn(shape) for shape in shapes]

@@ -57,7 +57,7 @@ def sweep(
         padded = (
             f"{cell:>{max(len(title), 6)}}" for cell, title in zip(cells, columns, strict=True)
         )
-        print(f"{name!s:44}", *padded, sep=" | ", flush=True)
+        print(f"{name!s:50}", *padded, sep=" | ", flush=True)
 
     threads = torch.get_num_threads()
     for case in rows:

@@ -5,9 +5,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from support import releases
+from support import hook_cases, releases
+from support.ranks import run_ranks
 
-FILES = sorted((Path(__file__).parent / "checkpoints").glob("format-*.pt"))
+FOLDER = Path(__file__).parent / "checkpoints"
+FILES = sorted(FOLDER.glob("format-*.pt"))
 
 
 @pytest.mark.parametrize("name", releases.RUNS)
@@ -23,3 +25,8 @@ def test_a_released_checkpoint_goes_on(path, name):
         torch.testing.assert_close(
             run.train(releases.CONTINUED), saved["continued"], rtol=0, atol=1e-5
         )
+
+
+@pytest.mark.parametrize("folder", sorted(FOLDER.glob("*-two-ranks")), ids=lambda path: path.name)
+def test_released_checkpoints_of_two_ranks_go_on(tmp_path, folder):
+    run_ranks(2, tmp_path, hook_cases.released_checkpoints_go_on, folder)

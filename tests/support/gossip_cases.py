@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -153,6 +154,41 @@ def each_method_learns_and_resumes():
             resumed.load_state_dict(everyones[dist.get_rank() - 1])
 
 
+def small_batches():
+    """`make_model`'s first weight is then beyond a batch, and its others fill two."""
+    return mock.patch("comm_compressors.batches._CPU_BATCH", 200)
+
+
+def batches_do_not_change_results():
+    for name, make in METHODS.items():
+        results, sent = [], []
+        for batches in contextlib.nullcontext(), small_batches():
+            model = make_model(torch.bfloat16)
+            with batches:
+                train(model, optimizer := make(model.parameters()), own_batches(0, 4))
+            saved = optimizer.state_dict()
+            results.append((model.state_dict(), saved.get("gossip", saved)["state"]))
+            sent.append(optimizer.bytes_sent)
+        assert sent[1] > sent[0], name  # by the batches' headers
+        assert_same(*results)
+
+
+def divergence_stops_at_the_neighbours():
+    for kind in GOSSIP.values():
+        model, rank = make_model(), dist.get_rank()
+        with small_batches():
+            optimizer = around(kind, compressor=cc.QSGD(8))(model.parameters())
+            train(model, optimizer, [0])
+        optimizer.finish()
+        model[0].weight.detach()[3, 3] = math.inf if rank == 0 else 0
+        hears = pytest.raises(FloatingPointError) if rank != 2 else contextlib.nullcontext()
+        with hears:
+            optimizer.step()
+            optimizer.finish()
+        assert all(weight.isfinite().all() for weight in model.parameters()) == (rank > 0)
+        dist.barrier()
+
+
 def pure_mixing(kind, steps, **options):
     """Return how far the consensus distance fell, after checking that the mean stayed."""
     weight = torch.nn.Parameter(
@@ -256,6 +292,8 @@ def subgroups_and_first_weights():
 def all_cases(path):
     replay(path)
     each_method_learns_and_resumes()
+    batches_do_not_change_results()
+    divergence_stops_at_the_neighbours()
     mixing_keeps_the_mean_and_converges()
     choco_does_not_wait_within_a_step()
     one_rank_overflows_or_lacks_a_gradient()

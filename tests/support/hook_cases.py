@@ -170,6 +170,31 @@ def a_restart_is_exact(sharded):
     assert_same(resumed.handle.state_dict()["state"], before["state"])
 
 
+def _released_jobs():
+    """The exchanges whose state needs several ranks. They never change."""
+    options = {"exchange": "two_stage", "uncompressed": [r"layers\.[1-8]"]}
+    for name, sharded in ("compress_fsdp", True), ("compress_ddp, two_stage", False):
+        yield name, Job(cc.Sign(), options, sharded=sharded, lr=0)
+
+
+def save_released(folder):
+    recorded = {}
+    for name, job in _released_jobs():
+        job.run(range(3))
+        recorded[name] = job.handle.state_dict(), job.backward(3)[: 33 * 33].clone()
+    torch.save(recorded, folder / f"rank-{dist.get_rank()}.pt")
+
+
+def released_checkpoints_go_on(folder):
+    recorded = torch.load(folder / f"rank-{dist.get_rank()}.pt", weights_only=True)
+    for name, job in _released_jobs():
+        saved, continued = recorded[name]
+        job.handle.load_state_dict(saved)
+        assert_same(job.handle.state_dict()["state"], saved["state"])
+        # On another processor, an element close to zero may get the other sign.
+        assert job.backward(3)[: 33 * 33].isclose(continued, 1e-3).float().mean() > 0.99
+
+
 @contextlib.contextmanager
 def gradient_times(layer, factors):
     """FSDP2 puts the weight that gets the gradient in place only during the forward pass."""

@@ -1,6 +1,5 @@
-"""The compressors, the topologies and the optimizers in one process."""
+"""The compressors and the topologies."""
 
-import copy
 import dataclasses
 import json
 import math
@@ -11,10 +10,8 @@ import torch
 from safetensors import safe_open
 
 import comm_compressors as cc
-import cuda_tools
-from support import gossip_cases
-from support.data import LAYOUTS, PATTERNS, assert_same, distance, through_a_file
-from support.optimizers import loss_of, make_model, train
+from support.data import PATTERNS, assert_same, distance
+from support.optimizers import make_model
 
 with safe_open(Path(__file__).parent / "vectors/primitives.safetensors", "pt") as file:
     CASES, DATA = json.loads(file.metadata()["config"]), file.get_tensors()
@@ -163,67 +160,3 @@ def test_named_topologies():
     [ring] = cc.mixing_matrices("ring", 8)
     assert cc.spectral_gap(ring) == pytest.approx(2 / 3 * (1 - math.cos(math.pi / 4)))
     assert torch.linalg.multi_dot(cc.mixing_matrices("one-peer-exp", 8)).eq(1 / 8).all()
-
-
-@pytest.mark.parametrize(
-    "options", [{"momentum": 0.9, "dampening": 0.3}, {"momentum": 0.9, "nesterov": True}]
-)
-def test_without_compression_it_is_sgd_with_each_groups_options(real_device, options):
-    models = make_model(device=real_device), make_model(device=real_device)
-    for model, kind in zip(models, (cc.EFSignSGD, torch.optim.SGD), strict=True):
-        groups = [
-            {"params": model[0].parameters(), "min_size": 10**6},
-            {"params": model[2].parameters(), "lr": 0.003},
-        ]
-        train(model, kind(groups, 0.01, weight_decay=0.1, **options), range(10))
-    torch.testing.assert_close(*(model.state_dict() for model in models))
-
-
-def test_dgcs_warm_up():
-    weight = torch.nn.Parameter(torch.zeros(1024))
-    optimizer, moved = cc.DGC([weight], 1, compressor=cc.TopK(0.01), warmup_steps=6, min_size=0), []
-    for _ in range(8):
-        weight.detach().zero_()
-        weight.grad = torch.randn(1024)
-        optimizer.step()
-        moved.append(weight.count_nonzero().item())
-    assert moved == [256, 256, 64, 64, 16, 16, 10, 10]
-
-
-@pytest.mark.parametrize("method", gossip_cases.METHODS)
-def test_each_method_is_a_real_optimizer(real_device, method):
-    model = make_model(device=real_device)
-    model[0].weight.data = (
-        LAYOUTS["transposed"](model[0].weight.data.flatten()).reshape(131, 67).T.contiguous().T
-    )
-    optimizer = gossip_cases.METHODS[method](model[0].parameters())
-    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
-    first = optimizer.param_groups[0]["lr"]
-    train(model, optimizer, range(2))
-    scheduler.step()
-    optimizer.add_param_group({"params": model[2].parameters()})
-    optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
-    assert optimizer.param_groups[0]["lr"] == first / 2
-    twin, copied = copy.deepcopy((model, optimizer))
-    train(twin, copied, range(3))
-    for step in range(3):
-
-        def closure(step=step):
-            optimizer.zero_grad()
-            loss_of(model, step).backward()
-            return step
-
-        assert optimizer.step(closure) == step
-    assert_same(model.state_dict(), twin.state_dict())
-    assert not model[2].weight.equal(make_model(device=real_device)[2].weight)
-    assert sum(optimizer.memory_usage().values()) > 0 or method == "dpsgd"
-    with pytest.raises(cuda_tools.CheckpointError):
-        optimizer.load_state_dict(torch.optim.SGD(model.parameters()).state_dict())
-
-
-def test_diverged_weights_are_an_error_before_they_spread():
-    model = make_model()
-    optimizer = gossip_cases.METHODS["dpsgd"](model.parameters())
-    model[0].bias.detach()[3] = math.inf
-    with pytest.raises(FloatingPointError, match="non-finite weights"):
-        optimizer.step()

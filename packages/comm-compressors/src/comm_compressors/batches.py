@@ -18,7 +18,7 @@ from cuda_tools import RuleSettings
 
 DESCENT = cuda_tools.rules.Descent()
 
-_CPU_BATCH, _GPU_BATCH = 1 << 20, 1 << 24
+_CPU_BATCH, _GPU_BATCH = 1 << 22, 1 << 24
 _ALIGNMENT = 16
 
 

@@ -1,286 +1,25 @@
 """SGD variants that exchange their own directions, for models that are not wrapped in DDP."""
 
-import itertools
-import math
-import operator
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.optim.optimizer import ParamsT
 
-import cuda_tools
-from comm_compressors import exchanges
-from comm_compressors.batches import DESCENT, Batch, Batches, add_each, one_device
 from comm_compressors.codes import (
     QSGD,
-    WHOLE,
     BareSign,
-    Fused,
     Sign,
     Sparsifier,
-    checked_compressor,
-    compressor_for,
 )
-from comm_compressors.compressor import Compressor, Key
-from comm_compressors.link import Exchange, Link
-from cuda_tools import Item, RuleSettings, Sender, State, TensorSpec, Work, checks, sharding
+from comm_compressors.compressed_sgd import CompressedSGD, Run, Settings
+from comm_compressors.compressor import Compressor
+from cuda_tools import checks
 
 _WARMUP_DENSITIES = 0.25, 0.0625, 0.015625, 0.004, 0.001
 
 
-class Settings(NamedTuple):
-    descent: RuleSettings
-    momentum: float
-    dampening: float
-    weight_decay: float
-    nesterov: bool
-    min_size: int
-    clip: float | None = None
-    majority_vote: bool = False
-    mask_momentum: bool = False
-    warmup_steps: int = 0
-
-    @property
-    def direction(self) -> RuleSettings:
-        """Writes SGD's direction over a tensor."""
-        momentum = cuda_tools.rules.Momentum(self.momentum, self.dampening, self.nesterov)
-        return RuleSettings(momentum if self.momentum else DESCENT, lr=-1, overwrite=True)
-
-
-class _Run(NamedTuple):
-    """One group's tensors in a batch, and their scratch."""
-
-    settings: Settings
-    items: list[Item]
-    values: list[torch.Tensor]
-
-
-class _Plan(NamedTuple):
-    """What lasts for as long as `basis` stays. Ranks compare `described`, by its `summary`."""
-
-    basis: object
-    batches: Batches
-    described: dict[str, Any]
-    summary: str
-
-
-class _CompressedSGD(cuda_tools.KernelOptimizer[Settings]):
-    format_version = 1
-    memory_advice = "use a smaller model"
-    _step_supports_amp_scaling = True  # so that a rank whose scaler overflowed still takes part
-    _plan: _Plan | None = None
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | torch.Tensor,
-        compressor: Compressor,
-        *,
-        error_feedback: bool,
-        momentum: float = 0,
-        dampening: float = 0,
-        weight_decay: float = 0,
-        nesterov: bool = False,
-        min_size: int = 4096,
-        stochastic_rounding: bool = True,
-        seed: int = 0,
-        process_group: "dist.ProcessGroup | None" = None,
-        own_defaults: Mapping[str, Any],
-    ) -> None:
-        self.compressor, self._feedback = checked_compressor(compressor), error_feedback
-        self._link = Link(process_group)
-        defaults = {
-            "lr": lr,
-            "momentum": momentum,
-            "dampening": dampening,
-            "weight_decay": weight_decay,
-            "nesterov": nesterov,
-            "min_size": min_size,
-            "stochastic_rounding": stochastic_rounding,
-            "seed": seed,
-        }
-        super().__init__(params, {**defaults, **own_defaults})
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {
-            name: vars(self)[name] for name in ("compressor", "_feedback", "_link")
-        }
-
-    @property
-    def bytes_sent(self) -> int:
-        return self._link.bytes_sent
-
-    def memory_usage(self) -> dict[str, int]:
-        scratch = {"scratch": self._plan.batches.scratch.nbytes} if self._plan else {}
-        return super().memory_usage() | scratch
-
-    def read_settings(self, group: Mapping[str, Any]) -> Settings:
-        rounding = checks.flag("stochastic_rounding", group["stochastic_rounding"])
-        return Settings(
-            RuleSettings(
-                DESCENT,
-                checks.real("lr", group["lr"]),
-                stochastic_rounding=rounding,
-                seed=checks.seed(group["seed"]),
-            ),
-            checks.real("momentum", group["momentum"], below=1),
-            checks.real("dampening", group["dampening"], below=1),
-            checks.real("weight_decay", group["weight_decay"]),
-            checks.flag("nesterov", group["nesterov"]),
-            checks.integer("min_size", group["min_size"], 0, 1 << 62),
-        )
-
-    def check_parameter(self, parameter: torch.Tensor) -> None:
-        super().check_parameter(parameter)
-        sharding.require_whole(type(self).__name__, parameter, "use compress_fsdp")
-
-    def state_options(self, settings: Settings) -> dict[str, float]:
-        ranks = {"own rank": self._link.rank, "ranks": self._link.size}
-        owed = isinstance(self.compressor, Sign)
-        return ranks | {
-            "min_size": settings.min_size,
-            "has_momentum": settings.momentum > 0,
-            "signs": owed,
-        }
-
-    def state_specs(
-        self, settings: Settings, parameter: torch.Tensor, shard: Sequence[int]
-    ) -> dict[str, TensorSpec]:
-        length = math.prod(shard)
-        kept = (
-            self._feedback
-            and compressor_for(self.compressor, parameter.shape, settings.min_size) is not WHOLE
-        )
-        return {
-            "residual": TensorSpec(length * kept + 1, torch.float32, "residuals"),
-            **(
-                {"momentum_buffer": TensorSpec(length, torch.float32, "momentum")}
-                if settings.momentum
-                else {}
-            ),
-        }
-
-    def check_values(self, settings: Settings, state: State, length: int) -> None:
-        for name in state.keys() & {"residual", "momentum_buffer"}:
-            checks.finite(name, state[name])
-
-    def step_with(
-        self,
-        apply: Callable[[list[Work[Settings]], torch.Tensor], None],
-        closure: Callable[[], float] | None,
-    ) -> float | None:
-        """A rank cannot know which gradients the others have, so a missing one is sent as zeros."""
-        loss = self.begin_step(closure)
-        trained = [p for group in self.param_groups for p in group["params"] if p.requires_grad]
-        missing = [p for p in trained if p.grad is None and self._link.size > 1]
-        one_device(type(self).__name__, trained)
-        for parameter in missing:
-            parameter.grad = torch.zeros_like(parameter)
-        try:
-            super().step_with(apply, None)
-        finally:
-            for parameter in missing:
-                parameter.grad = None
-        return loss
-
-    def _coder(self, settings: Settings, step: int) -> Compressor:
-        return self.compressor.resolved(contractive=self._feedback)
-
-    def _after_averaging(self, run: _Run) -> None:
-        pass
-
-    def apply(self, work: list[Work[Settings]], non_finite: torch.Tensor) -> None:
-        entries = [(part.settings, item) for part in work for item in part.items if item[0].numel()]
-        steps = sorted({item[2]["step"] for _, item in entries})
-        plan = self._planned(work, max(steps, default=0), non_finite.device)
-        summary = plan.summary, steps
-        self._link.confirm_agreement(plan.described | {"steps": steps}, non_finite.device, summary)
-        for _, (weight, _, state, _) in entries if 0 in steps else ():
-            if state["step"] == 0:
-                self._link.broadcast(weight)
-        with plan.batches.attached():
-            plan.batches.start(lambda b: self._descend(b, entries[b.span], non_finite))()
-
-    def _planned(self, work: list[Work[Settings]], step: int, device: torch.device) -> _Plan:
-        groups = [
-            (
-                self._coder(part.settings, step),
-                part.settings.min_size,
-                part.settings.descent.seed,
-                [(item[3], item[0].shape) for item in part.items],
-            )
-            for part in work
-        ]
-        # Only our own compressors are known to be no more than their settings.
-        basis = device, [(c.settings(), *rest) for c, *rest in groups]
-        if self._plan and self._plan.basis == basis and isinstance(self.compressor, Fused):
-            return self._plan
-        tensors, described = [], {}
-        for coder, min_size, seed, shapes in groups:
-            described |= coder.settings()
-            for number, shape in shapes:
-                described[f"tensor {number}"] = list(shape), min_size, seed
-                if shape.numel():
-                    key = Key(seed, step, number)
-                    tensors.append((compressor_for(coder, shape, min_size), shape, key))
-        described["warmup_steps"] = [part.settings.warmup_steps for part in work]
-        self._plan = _Plan(basis, Batches(tensors, device), described, repr(described))
-        return self._plan
-
-    def _descend(
-        self, batch: Batch, entries: list[tuple[Settings, Item]], non_finite: torch.Tensor
-    ) -> Exchange[None]:
-        runs, values = [], iter(batch.shaped)
-        for settings, some in itertools.groupby(entries, operator.itemgetter(0)):
-            items = [item for _, item in some]
-            runs.append(_Run(settings, items, list(itertools.islice(values, len(items)))))
-        self._write_directions(batch, runs, non_finite)
-        states = [item[2] for _, item in entries]
-        batch.layout.renew(
-            [state["step"] for state in states],
-            [(s["residual"],) * 2 if s["residual"].numel() > 1 else None for s in states],
-        )
-
-        def mask_momentum(own: Sender) -> None:
-            momenta = [i[2].get("momentum_buffer") if s.mask_momentum else None for s, i in entries]
-            batch.layout.fade(own, momenta, 1)
-
-        yield from exchanges.all_gather(self._link, batch.layout, mask_momentum)
-        moves = []
-        for run in runs:
-            self._after_averaging(run)
-            means = zip(run.items, run.values, strict=True)
-            moves.append((run.settings.descent, [(w, mean, s, n) for (w, _, s, n), mean in means]))
-        cuda_tools.rule_step(moves, non_finite)
-
-    def _write_directions(self, batch: Batch, runs: list[_Run], non_finite: torch.Tensor) -> None:
-        """After an overflow in this rank's scaler, its gradients count as zeros."""
-        found, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
-        staged = found is not None or any(s.weight_decay or s.clip for s, _, _ in runs)
-        if staged:
-            gradients = [item[1] for run in runs for item in run.items]
-            batch.read(gradients, non_finite if found is None else non_finite.clone())
-        if found is not None:
-            batch.flat.mul_(((found == 0) / (1 if scale is None else scale)).reshape(()))
-        groups = []
-        for settings, items, values in runs:
-            if settings.weight_decay:
-                weights = (item[0] for item in items)
-                add_each(zip(values, weights, strict=True), settings.weight_decay, non_finite)
-            if settings.clip:
-                norms = torch.stack(torch._foreach_norm(values, 2, dtype=torch.float64))
-                factors = (settings.clip / math.sqrt(self._link.size) / norms).clamp(max=1)
-                torch._foreach_mul_(values, factors.float().unbind())
-            # With copies of the states, as it is the weights' move that counts the step.
-            pairs = zip(values, items, strict=True)
-            written = [(v, v if staged else g, state.copy(), 0) for v, (_, g, state, _) in pairs]
-            groups.append((settings.direction, written))
-        cuda_tools.rule_step(groups, non_finite)
-
-
-class EFSignSGD(_CompressedSGD):
+class EFSignSGD(CompressedSGD):
     """Error-feedback signSGD (Karimireddy et al., 2019). With SGD's direction p on each rank::
 
         v = p + e;    q = Sign(v);    e = v - q;    x = x - lr * mean over ranks of q
@@ -294,7 +33,7 @@ class EFSignSGD(_CompressedSGD):
         super().__init__(params, lr, Sign(), error_feedback=True, own_defaults={}, **options)
 
 
-class SignSGD(_CompressedSGD):
+class SignSGD(CompressedSGD):
     """signSGD (Bernstein et al., 2018), with the keywords of `EFSignSGD`::
 
         z = the sum over ranks of sign(p);    x = x - lr * (sign(z) if majority_vote else z / ranks)
@@ -317,7 +56,7 @@ class SignSGD(_CompressedSGD):
         vote = checks.flag("majority_vote", group["majority_vote"])
         return super().read_settings(group)._replace(majority_vote=vote)
 
-    def _after_averaging(self, run: _Run) -> None:
+    def _after_averaging(self, run: Run) -> None:
         for mean in run.values:
             if mean.numel() < run.settings.min_size:
                 mean.sign_()
@@ -326,7 +65,7 @@ class SignSGD(_CompressedSGD):
                 mean.mul_(self._link.size).round_().sign_()
 
 
-class DGC(_CompressedSGD):
+class DGC(CompressedSGD):
     """Deep gradient compression (Lin et al., 2018): `EFSignSGD` with any compressor.
 
     It takes that class's keywords. With `QSGD` there is no residual.
@@ -354,28 +93,24 @@ class DGC(_CompressedSGD):
             "mask_momentum": mask_momentum,
             "warmup_steps": warmup_steps,
         }
-        if (mask_momentum or warmup_steps) and not isinstance(compressor, Sparsifier):
-            raise ValueError(
-                f"mask_momentum and warmup_steps need TopK or RandomK, not {compressor}"
-            )
-        if warmup_steps and getattr(compressor, "density", None) is None:
-            raise ValueError("warmup_steps needs a compressor with a density, not with k")
         feedback = not isinstance(compressor, QSGD)
         super().__init__(
             params, lr, compressor, error_feedback=feedback, own_defaults=own, **options
         )
 
     def read_settings(self, group: Mapping[str, Any]) -> Settings:
-        given = group["clip_grad_val"]
-        return (
-            super()
-            .read_settings(group)
-            ._replace(
-                clip=None if given is None else checks.positive("clip_grad_val", given),
-                mask_momentum=checks.flag("mask_momentum", group["mask_momentum"]),
-                warmup_steps=checks.integer("warmup_steps", group["warmup_steps"], 0, 1 << 62),
+        mask = checks.flag("mask_momentum", group["mask_momentum"])
+        warmup = checks.integer("warmup_steps", group["warmup_steps"], 0, 1 << 62)
+        if (mask or warmup) and not isinstance(self.compressor, Sparsifier):
+            raise ValueError(
+                f"mask_momentum and warmup_steps need TopK or RandomK, not {self.compressor}"
             )
-        )
+        if warmup and getattr(self.compressor, "density", None) is None:
+            raise ValueError("warmup_steps needs a compressor with a density, not with k")
+        given = group["clip_grad_val"]
+        clip = None if given is None else checks.positive("clip_grad_val", given)
+        settings = super().read_settings(group)
+        return settings._replace(clip=clip, mask_momentum=mask, warmup_steps=warmup)
 
     def _coder(self, settings: Settings, step: int) -> Compressor:
         coder = super()._coder(settings, step)

@@ -38,7 +38,7 @@ def all_gather(
 
 
 def reduce_scatter(
-    link: Link, chunks: Sequence[Sequence[Part]], targets: Sequence[torch.Tensor] | None = None
+    link: Link, chunks: Sequence[Sequence[Part]], targets: Sequence[torch.Tensor] = ()
 ) -> Exchange[torch.Tensor]:
     """Rank j gets the mean of `chunks[j]`, in those parts or in `targets`."""
     layouts = [Layout(parts) for parts in chunks]
@@ -96,7 +96,8 @@ def in_halves(link: Link, parts: Sequence[Part], dtype: torch.dtype) -> Exchange
 
 def in_rounds(link: Link, codes: Sequence[Rounds], rounds: int) -> Exchange[torch.Tensor]:
     """Each round sums what the codes yield, in one transfer."""
-    waiting, overflows = [(code, next(code)) for code in codes], []
+    waiting = [(code, next(code)) for code in codes]
+    overflows: list[torch.Tensor] = []
     while waiting:
         flat = torch.cat([tensor.reshape(-1) for _, tensor in waiting])
         total = yield from link.all_reduce(flat, is_last=len(overflows) == rounds - 1)

@@ -81,9 +81,10 @@ class LowRank(Compressor):
         """`memory` is an old and a new tensor of `memory_length` floats, at first zeros."""
         assert memory
         rows, columns, rank = self._sizes(part.shape)
-        matrix = (
-            part.values if part.residual is None else part.values.add_(part.residual[0][:-1])
-        ).view(rows, columns)
+        matrix = mean = part.values.view(rows, columns)
+        if part.residual is not None:
+            old, new = (residual[:-1].view(rows, columns) for residual in part.residual)
+            matrix = torch.add(matrix, old, out=new)
         # A vector that was never set, or met only zeros, starts afresh.
         last, fresh = (
             memory[0].view(columns, rank),
@@ -93,7 +94,5 @@ class LowRank(Compressor):
         left = _orthonormal((yield (start.T @ matrix.T).T / ranks))
         right = memory[1].view(columns, rank).copy_((yield (left.T @ matrix).T / ranks))
         if part.residual is not None:
-            torch.addmm(
-                matrix, left, right.T, alpha=-1, out=part.residual[1][:-1].view(rows, columns)
-            )
-        torch.mm(left, right.T, out=matrix)
+            matrix.addmm_(left, right.T, alpha=-1)
+        torch.mm(left, right.T, out=mean)

@@ -1,39 +1,68 @@
 // Adding up all senders' messages. Dense codes are summed in registers and written once.
 #include "cpu/message_tiles.h"
+#include "cpu/prefetch.h"
 
 namespace cuda_tools::CT_BACKEND {
 namespace {
+
+// Adds one sender's share to vectors that start at element i, and lie within one word of a plane.
+template <Codec kCodec, int kVectors, class Count>
+CT_INLINE void add_message(const DecodeItem& item, const Sender& sender, int64_t i, Count count,
+                           Floats (&sums)[kVectors]) {
+  const uint32_t* const payload = sender.buffer + item.offset;
+  const Floats weight = splat<Floats>(sender.weight);
+  if constexpr (kCodec == Codec::sign || kCodec == Codec::levels) {
+    const uint32_t* const words = payload + item.plane_word(i);
+    const auto is_clear = [&](int plane, int v) {
+      const Words lane_bits = words_from([&](int lane) { return 1u << (v * kLanes + lane); });
+      return (lane_bits & words[plane] >> (kVectors == 1 ? i % 32 : 0)) == 0;
+    };
+    Ints levels[kVectors] = {};
+    for (int plane = 1; kCodec == Codec::levels && plane <= item.size; ++plane) {
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v) levels[v] += levels[v] + 1 + is_clear(plane, v);
+    }
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) {
+      Floats value = splat<Floats>(bit_cast<float>(payload[0]));
+      if (kCodec == Codec::levels) value *= __builtin_convertvector(levels[v], Floats);
+      sums[v] += is_clear(0, v) ? value * weight : -(value * weight);
+    }
+  } else {
+    using T = std::conditional_t<kCodec == Codec::whole, float, HalfOf<kCodec>>;
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) {
+      sums[v] += load(reinterpret_cast<const T*>(payload) + i + v * kLanes, count) * weight;
+    }
+  }
+}
 
 template <Codec kCodec>
 [[gnu::noinline]] CT_FLATTEN void decode_tile(const DecodeArguments args, const DecodeItem item,
                                               const Block& tile) {
   constexpr bool kSparse = kCodec == Codec::top_k || kCodec == Codec::random_k;
-  const Words lane_bits = words_from([](int lane) { return 1u << lane; });
-  float* const target = item.target + tile.begin;
-  for_vectors(0, tile.length, [&](int j, auto count) {
-    const int64_t i = tile.begin + j;
-    Floats sum = args.keep ? load(target + j, count) * args.keep : Floats{};
-    for (int s = 0; !kSparse && s < args.sender_count; ++s) {
-      const uint32_t* const payload = args.senders[s].buffer + item.offset;
-      Floats value;
-      if constexpr (kCodec == Codec::whole) {
-        value = load_raw<Floats>(payload + i, count);
-      } else if constexpr (kCodec >= Codec::bfloat16) {
-        value = load(reinterpret_cast<const HalfOf<kCodec>*>(payload) + i, count);
-      } else {
-        const uint32_t* const words = payload + item.plane_word(i);
-        const auto bits = [&](int plane) { return (lane_bits << j % 32 & words[plane]) != 0; };
-        value = splat<Floats>(bit_cast<float>(payload[0]));
-        if constexpr (kCodec == Codec::levels) {
-          Ints level{};
-          for (int plane = 1; plane <= item.size; ++plane) level += level - bits(plane);
-          value *= __builtin_convertvector(level, Floats);
-        }
-        value = bits(0) ? -value : value;
-      }
-      sum += value * args.senders[s].weight;
+  const auto decode = [&](int64_t i, auto vectors, auto count) {
+    constexpr int kVectors = vectors;
+    Floats sums[kVectors] = {};
+    float* const target = item.target + i;
+    if (args.keep) {
+      for (int j = 0; j < kVectors * kLanes; j += 16)
+        prefetch_line(reinterpret_cast<uintptr_t>(target + j) + 2048);
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v) sums[v] = load(target + v * kLanes, count) * args.keep;
     }
-    store(target + j, sum, count);
+    for (int s = 0; !kSparse && s < args.sender_count; ++s) {
+      add_message<kCodec>(item, args.senders[s], i, count, sums);
+    }
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) store(target + v * kLanes, sums[v], count);
+  };
+  int j = 0;
+  for (; j + 32 <= tile.length; j += 32) {
+    decode(tile.begin + j, std::integral_constant<int, 32 / kLanes>{}, Whole{});
+  }
+  for_vectors(j, tile.length, [&](int rest, auto count) {
+    decode(tile.begin + rest, std::integral_constant<int, 1>{}, count);
   });
 }
 

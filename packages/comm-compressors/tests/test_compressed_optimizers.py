@@ -1,0 +1,127 @@
+"""The centralized and decentralized optimizers in one process."""
+
+import copy
+import math
+
+import pytest
+import torch
+
+import comm_compressors as cc
+import cuda_tools
+from benchmarks.harness import peak_bytes
+from support import gossip_cases
+from support.data import LAYOUTS, assert_same, through_a_file
+from support.optimizers import loss_of, make_model, random_gradients, step_all, train
+
+
+@pytest.mark.parametrize(
+    "options", [{"momentum": 0.9, "dampening": 0.3}, {"momentum": 0.9, "nesterov": True}]
+)
+def test_without_compression_it_is_sgd_with_each_groups_options(real_device, options):
+    models = make_model(device=real_device), make_model(device=real_device)
+    for model, kind in zip(models, (cc.EFSignSGD, torch.optim.SGD), strict=True):
+        groups = [
+            {"params": model[0].parameters(), "min_size": 10**6},
+            {"params": model[2].parameters(), "lr": 0.003},
+        ]
+        train(model, kind(groups, 0.01, weight_decay=0.1, **options), range(10))
+    torch.testing.assert_close(*(model.state_dict() for model in models))
+
+
+def test_dgcs_warm_up():
+    weight = torch.nn.Parameter(torch.zeros(1024))
+    optimizer, moved = cc.DGC([weight], 1, compressor=cc.TopK(0.01), warmup_steps=6, min_size=0), []
+    for _ in range(8):
+        weight.detach().zero_()
+        weight.grad = torch.randn(1024)
+        optimizer.step()
+        moved.append(weight.count_nonzero().item())
+    assert moved == [256, 256, 64, 64, 16, 16, 10, 10]
+
+
+@pytest.mark.parametrize("method", gossip_cases.METHODS)
+def test_each_method_is_a_real_optimizer(real_device, method):
+    model = make_model(device=real_device)
+    model[0].weight.data = (
+        LAYOUTS["transposed"](model[0].weight.data.flatten()).reshape(131, 67).T.contiguous().T
+    )
+    optimizer = gossip_cases.METHODS[method](model[0].parameters())
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    first = optimizer.param_groups[0]["lr"]
+    train(model, optimizer, range(2))
+    scheduler.step()
+    optimizer.add_param_group({"params": model[2].parameters()})
+    optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+    assert optimizer.param_groups[0]["lr"] == first / 2
+    twin, copied = copy.deepcopy((model, optimizer))
+    train(twin, copied, range(3))
+    for step in range(3):
+
+        def closure(step=step):
+            optimizer.zero_grad()
+            loss_of(model, step).backward()
+            return step
+
+        assert optimizer.step(closure) == step
+    assert_same(model.state_dict(), twin.state_dict())
+    assert not model[2].weight.equal(make_model(device=real_device)[2].weight)
+    assert sum(optimizer.memory_usage().values()) > 0 or method == "dpsgd"
+    with pytest.raises(cuda_tools.CheckpointError):
+        optimizer.load_state_dict(torch.optim.SGD(model.parameters()).state_dict())
+
+
+def test_diverged_weights_are_an_error_before_they_spread():
+    model = make_model()
+    optimizer = gossip_cases.METHODS["dpsgd"](model.parameters())
+    model[0].bias.detach()[3] = math.inf
+    with pytest.raises(FloatingPointError, match="non-finite weights"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("option", [{"warmup_steps": 6}, {"mask_momentum": True}])
+def test_a_later_group_has_its_own_options(option):
+    def stepped(groups_of):
+        weights = [torch.nn.Parameter(torch.zeros(1024)) for _ in range(2)]
+        optimizer = cc.DGC(
+            groups_of(weights), 1, compressor=cc.TopK(0.01), momentum=0.5, min_size=0
+        )
+        step_all([optimizer], [0, 0, 1])
+        return weights
+
+    first, second = stepped(lambda w: [{"params": w[:1]}, {"params": w[1:], **option}])
+    assert_same(
+        stepped(lambda w: [{"params": w[:1], **option}, {"params": w[1:]}]), [second, first]
+    )
+    assert not first.equal(second)
+
+
+@pytest.mark.parametrize("method", gossip_cases.METHODS)
+def test_a_step_follows_changes_to_the_model(method):
+    """A copy has no plan from earlier steps."""
+    model = make_model()
+    optimizer = gossip_cases.METHODS[method](model.parameters())
+    for change in (
+        lambda: model[0].bias.requires_grad_(False),
+        lambda: model[0].bias.requires_grad_(True),
+        lambda: setattr(model[0].weight, "data", model[0].weight.data.T.contiguous().T),
+        model.bfloat16,
+        lambda: optimizer.param_groups[0].update(seed=5),
+        lambda: setattr(getattr(optimizer, "compressor", cc.Sign()), "density", 0.5),
+    ):
+        train(model, optimizer, [0])
+        change()
+        twin, copied = copy.deepcopy((model, optimizer))
+        train(model, optimizer, [1, 2])
+        train(twin, copied, [1, 2])
+        assert_same(model.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize("method", ["ef_sign", "dgc", "dpsgd", "deep_squeeze"])
+def test_a_step_holds_no_copy_of_the_model(method):
+    weights = [torch.nn.Parameter(torch.zeros(300, 100)) for _ in range(40)]
+    random_gradients(weights)
+    with gossip_cases.small_batches():
+        optimizer = gossip_cases.METHODS[method](weights)
+        optimizer.step()
+    assert peak_bytes(optimizer.step, torch.device("cpu")) < 8 * weights[0].nbytes
+    assert optimizer.memory_usage()["scratch"] == 0
