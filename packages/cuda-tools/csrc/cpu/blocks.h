@@ -16,10 +16,10 @@ CT_INLINE int64_t tile_bytes(int length) { return 4 * round_up(length, kTilePadd
 // Calls body(first, last, scratch) for runs of blocks, each thread with its own scratch memory.
 // Runs are long so that prefetching pays, and handed out on demand because cores may be shared.
 template <class Body>
-void for_runs(const Context& context, int64_t blocks, int64_t scratch_bytes, Body&& body) {
+void for_runs(const Context& context, int64_t blocks, int64_t scratch_bytes, Body&& body, int runs_per_thread = 4) {
   const int threads =
       static_cast<int>(lesser<int64_t>(context.threads, divide_up<int64_t>(blocks, 4)));
-  const int64_t run = lesser<int64_t>(divide_up<int64_t>(blocks, 4 * threads), 128);
+  const int64_t run = lesser<int64_t>(divide_up<int64_t>(blocks, runs_per_thread * threads), 128);
   const int64_t stride = scratch_bytes ? round_up<int64_t>(scratch_bytes, 4096) + 64 : 0;
   char* const scratch = scratch_bytes ? context.allocate(threads * stride) : nullptr;
 #pragma omp parallel for num_threads(threads) schedule(dynamic) if (threads > 1)
@@ -28,11 +28,14 @@ void for_runs(const Context& context, int64_t blocks, int64_t scratch_bytes, Bod
   }
 }
 
+// Equal blocks take equal time, so a small tensor is cut into one run for each thread. Its parts
+// then stay in their cores' caches from call to call.
 template <class Body>
 void for_blocks(const Context& context, const Tiling& tiling, int64_t scratch_bytes, Body&& body) {
-  for_runs(context, tiling.count, scratch_bytes, [&](int64_t first, int64_t last, char* scratch) {
+  const auto run = [&](int64_t first, int64_t last, char* scratch) {
     for (int64_t index = first; index < last; ++index) body(tiling.block(index), scratch);
-  });
+  };
+  for_runs(context, tiling.count, scratch_bytes, run, tiling.count <= 256 ? 1 : 4);
 }
 
 // Calls body(tensor, block index, scratch) for every block of several tensors, and adds what the
