@@ -189,6 +189,15 @@ def divergence_stops_at_the_neighbours():
         dist.barrier()
 
 
+def divergence_by_itself_is_an_error():
+    """On a complete graph, all ranks hear of it in one step."""
+    for kind, options in (cc.DCD, {}), (cc.Choco, {"consensus_stepsize": 1}):
+        with pytest.raises(FloatingPointError, match="compress less"):
+            pure_mixing(
+                kind, 500, compressor=cc.RandomK(0.02, True), topology="complete", **options
+            )
+
+
 def pure_mixing(kind, steps, **options):
     """Return how far the consensus distance fell, after checking that the mean stayed."""
     weight = torch.nn.Parameter(
@@ -294,6 +303,7 @@ def all_cases(path):
     each_method_learns_and_resumes()
     batches_do_not_change_results()
     divergence_stops_at_the_neighbours()
+    divergence_by_itself_is_an_error()
     mixing_keeps_the_mean_and_converges()
     choco_does_not_wait_within_a_step()
     one_rank_overflows_or_lacks_a_gradient()

@@ -2,6 +2,8 @@
 
 import copy
 import math
+import weakref
+from fractions import Fraction
 
 import pytest
 import torch
@@ -106,7 +108,8 @@ def test_a_step_follows_changes_to_the_model(method):
         lambda: setattr(model[0].weight, "data", model[0].weight.data.T.contiguous().T),
         model.bfloat16,
         lambda: optimizer.param_groups[0].update(seed=5),
-        lambda: setattr(getattr(optimizer, "compressor", cc.Sign()), "density", 0.5),
+        lambda: setattr(getattr(optimizer, "compressor", cc.Sign()), "density", Fraction(1, 2)),
+        lambda: setattr(getattr(optimizer, "compressor", cc.Sign()), "density", Fraction(1, 4)),
     ):
         train(model, optimizer, [0])
         change()
@@ -125,3 +128,42 @@ def test_a_step_holds_no_copy_of_the_model(method):
         optimizer.step()
     assert peak_bytes(optimizer.step, torch.device("cpu")) < 8 * weights[0].nbytes
     assert optimizer.memory_usage()["scratch"] == 0
+
+
+def test_gossip_keeps_the_largest_weights(real_device, dtype):
+    values = torch.tensor([1, torch.finfo(dtype).min], dtype=dtype, device=real_device)
+    weight = torch.nn.Parameter(values.clone())
+    gossip_cases.METHODS["dpsgd"]([weight]).step()
+    assert_same(weight.detach(), values)
+
+
+def test_a_value_beyond_its_code_counts_as_zero(real_device):
+    weight = torch.nn.Parameter(torch.zeros(2, device=real_device))
+    optimizer = cc.DGC([weight], 1, compressor=cc.Half(torch.float16), min_size=0)
+    weight.grad = weight.new_tensor([1e5, 1])
+    with pytest.warns(cuda_tools.NonFiniteGradientWarning):  # noqa: PT031
+        optimizer.step()
+        optimizer.load_state_dict(optimizer.state_dict())
+    weight.grad.fill_(1)
+    optimizer.step()
+    assert weight.tolist() == [-1, -2]
+
+
+@pytest.mark.parametrize("method", ["ef_sign", "deep_squeeze"])
+def test_a_refused_step_moves_nothing(method):
+    model = make_model()
+    with gossip_cases.small_batches():
+        train(model, optimizer := gossip_cases.METHODS[method](model.parameters()), [0])
+        model[2].double()
+        before = copy.deepcopy(model.state_dict())
+        with pytest.raises(TypeError, match="float64"):
+            optimizer.step()
+    assert_same(model.state_dict(), before)
+
+
+def test_loading_frees_the_old_residuals():
+    model = make_model()
+    train(model, optimizer := gossip_cases.METHODS["ef_sign"](model.parameters()), [0])
+    old = weakref.ref(optimizer.state[model[0].weight]["residual"])
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert old() is None

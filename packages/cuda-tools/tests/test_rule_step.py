@@ -131,3 +131,12 @@ def test_a_full_gpu_gives_the_cpus_bits(dtype):
         (ct.RuleSettings(rules.Adam(), lr=0.01), True, torch.randn(length).to(dtype), gradients)
     ]
     assert_same(run(jobs, "cuda"), run(jobs, "cpu"))
+
+
+@pytest.mark.parametrize(("clamp", "expected"), [(True, 2.0**60), (False, 2.0**100)])
+def test_clamping_is_optional(device, clamp, expected):
+    weight, counter = torch.zeros(3, device=device), torch.tensor(0, device=device)
+    gradient = weight.new_tensor([-(2.0**100), 2.0**100, torch.inf])
+    settings = ct.RuleSettings(ct.rules.Descent(), lr=1, clamp=clamp)
+    ct.rule_step([(settings, [(weight, gradient, {"step": 0}, 0)])], counter)
+    assert (weight.tolist(), counter) == ([expected, -expected, 0], 1)

@@ -39,7 +39,8 @@ def add_each(
     """Add each second tensor to the first. Non-finite elements are counted, and taken as zero."""
     unused = {"step": 0}
     items = [(target, source, unused, 0) for target, source in pairs]
-    cuda_tools.rule_step([(RuleSettings(DESCENT, -factor, overwrite=overwrite), items)], non_finite)
+    settings = RuleSettings(DESCENT, -factor, overwrite=overwrite, clamp=False)
+    cuda_tools.rule_step([(settings, items)], non_finite)
 
 
 def _room(shape: torch.Size) -> int:

@@ -17,11 +17,13 @@ from comm_compressors.codes import (
     WHOLE,
     Fused,
     Sign,
+    TopK,
     checked_compressor,
     compressor_for,
 )
 from comm_compressors.compressor import Compressor, Key
 from comm_compressors.link import Exchange, Link
+from comm_compressors.parts import overflow_in
 from cuda_tools import Item, RuleSettings, Sender, State, TensorSpec, Work, checks, sharding
 
 
@@ -204,19 +206,22 @@ class CompressedSGD(cuda_tools.KernelOptimizer[Settings]):
                 self._coder(part.settings, step),
                 part.settings.min_size,
                 part.settings.descent.seed,
-                [(item[3], item[0].shape) for item in part.items],
+                [(number, w.shape, w.dtype) for w, _, _, number in part.items],
             )
             for part in work
         ]
-        # Only our own compressors are known to be no more than their settings.
-        basis = device, [(c.settings(), *rest) for c, *rest in groups]
-        if self._plan and self._plan.basis == basis and isinstance(self.compressor, Fused):
+        basis = device, [(type(coder), vars(coder), *rest) for coder, *rest in groups]
+        # Only our own compressors are known to be no more than their attributes.
+        is_ours = type(self.compressor).__module__ == Fused.__module__
+        if is_ours and self._plan and self._plan.basis == basis:
             return self._plan
+        for weight in (item[0] for part in work for item in part.items):
+            checks.float_tensor("a parameter", weight)
         tensors = []
         described: dict[str, Any] = {}
         for coder, min_size, seed, shapes in groups:
             described |= coder.settings()
-            for number, shape in shapes:
+            for number, shape, _ in shapes:
                 described[f"tensor {number}"] = list(shape), min_size, seed
                 if shape.numel():
                     key = Key(seed, step, number)
@@ -239,11 +244,18 @@ class CompressedSGD(cuda_tools.KernelOptimizer[Settings]):
             [(s["residual"],) * 2 if s["residual"].numel() > 1 else None for s in states],
         )
 
-        def mask_momentum(own: Sender) -> None:
+        def after_encoding(own: Sender) -> None:
             momenta = [i[2].get("momentum_buffer") if s.mask_momentum else None for s, i in entries]
             batch.layout.fade(own, momenta, 1)
+            # A code such as float16 can overflow on a finite value, which then counts as zero.
+            flag, is_safe = overflow_in(own.buffer), isinstance(self.compressor, Sign | TopK)
+            may_be_spoiled = not is_safe and (not flag.is_cpu or bool(flag))
+            for part in batch.layout.parts:
+                if may_be_spoiled and part.residual:
+                    part.residual[1].nan_to_num_(0, 0, 0)
+                part.residual = None  # or the plan would keep replaced state alive
 
-        yield from exchanges.all_gather(self._link, batch.layout, mask_momentum)
+        yield from exchanges.all_gather(self._link, batch.layout, after_encoding)
         moves = []
         for run in runs:
             self._after_averaging(run)

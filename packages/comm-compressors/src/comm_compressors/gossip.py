@@ -267,7 +267,7 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
 
     def _planned(self) -> Plan:
         basis = [
-            (id(p), p.requires_grad, p.shape, p.device, group.get("min_size"))
+            (id(p), p.requires_grad, p.shape, p.dtype, p.device, group.get("min_size"))
             for group in self.param_groups
             for p in group["params"]
         ]
@@ -376,7 +376,12 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
             for member, its in zip(members, values, strict=True)
         )
         move = RuleSettings(
-            DESCENT, 0, overwrite=not rates, stochastic_rounding=self._rounding, seed=self._seed
+            DESCENT,
+            0,
+            overwrite=not rates,
+            stochastic_rounding=self._rounding,
+            seed=self._seed,
+            clamp=False,
         )
         groups = [
             (move._replace(lr=-rate), [next(items) for _ in alike])

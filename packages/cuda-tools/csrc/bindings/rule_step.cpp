@@ -15,8 +15,8 @@ class Group {
     const auto number = [&](const char* name) { return field<float>(settings, name); };
     const auto flag = [&](const char* name) { return field<bool>(settings, name); };
     template_.step = {
-        number("lr"),     number("decay"), number("penalty"), 0, flag("stochastic_rounding"),
-        flag("overwrite")};
+        number("lr"),      number("decay"), number("penalty"), 0, flag("stochastic_rounding"),
+        flag("overwrite"), !flag("clamp")};
     for (nb::handle name : rule_.attr("states")) {
       values_.emplace_back(nb::str(name));
       scales_.emplace_back(nb::str("{}_scales").format(name));

@@ -18,6 +18,7 @@ struct WeightRule {
   uint32_t key;
   bool stochastic;  // only for bfloat16
   bool overwrite;   // the target gets the change, and its old value is not read
+  bool unclamped;   // for rules that square nothing
 };
 
 struct RuleTensor {
@@ -77,7 +78,8 @@ template <class F>
 CT_INLINE F repaired(F gradient, F weight, const WeightRule& step, Bits<F>& non_finite) {
   non_finite += is_finite(gradient) ? Bits<F>{} : 1u;
   const F x = penalized(is_finite(gradient) ? gradient : F{}, weight, step);
-  return x == x ? greater(lesser(x, splat<F>(kLargestGradient)), splat<F>(-kLargestGradient)) : F{};
+  const F largest = splat<F>(step.unclamped ? INFINITY : kLargestGradient);
+  return x == x ? greater(lesser(x, largest), -largest) : F{};
 }
 
 template <class F>

@@ -16,7 +16,8 @@ CT_INLINE int64_t tile_bytes(int length) { return 4 * round_up(length, kTilePadd
 // Calls body(first, last, scratch) for runs of blocks, each thread with its own scratch memory.
 // Runs are long so that prefetching pays, and handed out on demand because cores may be shared.
 template <class Body>
-void for_runs(const Context& context, int64_t blocks, int64_t scratch_bytes, Body&& body, int runs_per_thread = 4) {
+void for_runs(const Context& context, int64_t blocks, int64_t scratch_bytes, Body&& body,
+              int runs_per_thread = 4) {
   const int threads =
       static_cast<int>(lesser<int64_t>(context.threads, divide_up<int64_t>(blocks, 4)));
   const int64_t run = lesser<int64_t>(divide_up<int64_t>(blocks, runs_per_thread * threads), 128);

@@ -12,7 +12,8 @@ from cuda_tools.state import State, TensorSpec
 class RuleSettings(NamedTuple):
     """w <- decay * w - lr * d, where the rule computes d from g + penalty * w.
 
-    With `overwrite`, w counts as zero and is not read, so it receives the change alone.
+    With `overwrite`, w counts as zero and is not read, so it receives the change alone. `clamp`
+    bounds g by 2**60, so that squares stay finite.
     """
 
     rule: Rule
@@ -22,6 +23,7 @@ class RuleSettings(NamedTuple):
     overwrite: bool = False
     stochastic_rounding: bool = True
     seed: int = 0
+    clamp: bool = True
 
 
 def rule_state_specs(rule: Rule, length: int, *, coded: bool) -> dict[str, TensorSpec]:

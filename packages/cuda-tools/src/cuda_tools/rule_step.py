@@ -18,8 +18,8 @@ def rule_step(
     """Take one step for tensors on one device, in one native call, and advance their step counts.
 
     Weights move by the new state as it is before quantization. Gradient elements that are NaN or
-    infinite count as zero, and their number is added to the int64 scalar `non_finite`; others are
-    clamped to 2**60. An item's first tensor may be its gradient.
+    infinite count as zero, and their number is added to the int64 scalar `non_finite`. An item's
+    first tensor may be its gradient.
     """
     dispatch(non_finite.device, _core.rule_step, reference.rule_step, list(groups), non_finite)
     finish_step([item for _, items in groups for item in items])

@@ -27,7 +27,8 @@ def _step(settings: RuleSettings, item: Item) -> None:
     weight = torch.zeros_like(g) if settings.overwrite else target.reshape(-1).float()
     if settings.penalty:
         g = (g + weight * settings.penalty).nan_to_num(nan=0)
-    g = g.clamp(-LARGEST_GRADIENT, LARGEST_GRADIENT)
+    if settings.clamp:
+        g = g.clamp(-LARGEST_GRADIENT, LARGEST_GRADIENT)
 
     values = [state[name].float() for name in rule.states]
     for name, value in zip(rule.states, values, strict=True):
