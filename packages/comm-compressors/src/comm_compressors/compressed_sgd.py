@@ -210,7 +210,8 @@ class CompressedSGD(cuda_tools.KernelOptimizer[Settings]):
             )
             for part in work
         ]
-        basis = device, [(type(coder), vars(coder), *rest) for coder, *rest in groups]
+        warmups = [part.settings.warmup_steps for part in work]
+        basis = device, warmups, [(type(coder), vars(coder), *rest) for coder, *rest in groups]
         # Only our own compressors are known to be no more than their attributes.
         is_ours = type(self.compressor).__module__ == Fused.__module__
         if is_ours and self._plan and self._plan.basis == basis:
@@ -218,7 +219,7 @@ class CompressedSGD(cuda_tools.KernelOptimizer[Settings]):
         for weight in (item[0] for part in work for item in part.items):
             checks.float_tensor("a parameter", weight)
         tensors = []
-        described: dict[str, Any] = {}
+        described: dict[str, Any] = {"warmup_steps": warmups}
         for coder, min_size, seed, shapes in groups:
             described |= coder.settings()
             for number, shape, _ in shapes:
@@ -226,7 +227,6 @@ class CompressedSGD(cuda_tools.KernelOptimizer[Settings]):
                 if shape.numel():
                     key = Key(seed, step, number)
                     tensors.append((compressor_for(coder, shape, min_size), shape, key))
-        described["warmup_steps"] = [part.settings.warmup_steps for part in work]
         self._plan = _Plan(basis, Batches(tensors, device), described, repr(described))
         return self._plan
 

@@ -214,7 +214,7 @@ class _Hook(Handle):
             else whole_rounds(part, ranks)
             for name, part in zip(named, parts, strict=True)
         ]
-        return exchanges.in_rounds(self._link, codes, 2)
+        return exchanges.in_rounds(self._link, codes)
 
     def _in_two_stages(self, named: dict[str, torch.Tensor]) -> Exchange[torch.Tensor]:
         wanted = set(named)

@@ -94,13 +94,13 @@ def in_halves(link: Link, parts: Sequence[Part], dtype: torch.dtype) -> Exchange
     return torch.stack(overflows).any()
 
 
-def in_rounds(link: Link, codes: Sequence[Rounds], rounds: int) -> Exchange[torch.Tensor]:
-    """Each round sums what the codes yield, in one transfer."""
+def in_rounds(link: Link, codes: Sequence[Rounds]) -> Exchange[torch.Tensor]:
+    """Each of at most two rounds sums what the codes yield, in one transfer."""
     waiting = [(code, next(code)) for code in codes]
     overflows: list[torch.Tensor] = []
     while waiting:
         flat = torch.cat([tensor.reshape(-1) for _, tensor in waiting])
-        total = yield from link.all_reduce(flat, is_last=len(overflows) == rounds - 1)
+        total = yield from link.all_reduce(flat, is_last=len(overflows) == 1)
         overflows.append(checks.is_not_finite(total))
         sent, waiting = waiting, []
         sums = total.split([tensor.numel() for _, tensor in sent])

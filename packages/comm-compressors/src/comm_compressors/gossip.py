@@ -370,9 +370,9 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
     ) -> None:
         """Add values times their rates to the weights. Without rates, they replace the weights."""
         # The top bit sets these random bits apart from those of the wrapped optimizer.
-        stream, clock = 1 << 63 | self._link.rank << 32, {"step": self.steps}
+        stream = 1 << 63 | self._link.rank << 32
         items = (
-            (member.weight, its, clock.copy(), stream | member.number)
+            (member.weight, its, {"step": self.steps}, stream | member.number)
             for member, its in zip(members, values, strict=True)
         )
         move = RuleSettings(
