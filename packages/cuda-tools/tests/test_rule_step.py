@@ -71,7 +71,7 @@ def test_random_calls(device, seed):
             stochastic_rounding=draw.random() < 0.6,
             seed=draw.getrandbits(64),
         )
-        length = draw.choice([1, 256, 4096, draw.randint(1, 9000)])
+        length = draw.choice([1, 256, 8192, draw.randint(1, 20000)])
         gradients = PATTERNS["heavy_tailed"](3 * length).view(3, length).to(draw.choice(DTYPES))
         weight = torch.randn(length).to(draw.choice(DTYPES))
         if draw.random() < 0.3:
@@ -95,6 +95,15 @@ def test_huge_gradients_leave_everything_finite(device, rule, coded):
     [weight], [state], non_finite = assert_matches_reference([job], device)
     assert non_finite == 0
     assert all(torch.as_tensor(value).isfinite().all() for value in (weight, *state.values()))
+
+
+@pytest.mark.parametrize("rule", [rules.Adam(), rules.Momentum()], ids=lambda rule: rule.kernel)
+@pytest.mark.parametrize("bits", [0x5D800000, 0x5D800001, 0x7F800001, -1, -0x800000], ids=hex)
+def test_one_gradient_at_the_limit_or_beyond(device, rule, bits):
+    gradients = torch.randn(2, 8192 + 300)
+    gradients.view(torch.int32)[:, [8191, -1]] = bits
+    job = ct.RuleSettings(rule, lr=0.01), True, torch.randn(8192 + 300), gradients
+    assert_matches_reference([job], device)
 
 
 def test_the_change_can_replace_the_gradient(device):

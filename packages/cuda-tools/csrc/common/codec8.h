@@ -49,8 +49,13 @@ struct Decoder8 {
       : unit(scale * (kSigned ? float(1.0 / 16129) : float(1.0 / 4228250625))) {}
 
   template <class F>
+  static CT_INLINE F in_units(F q) {
+    return kSigned ? q * absolute(q) : (q * q) * (q * q);
+  }
+
+  template <class F>
   CT_INLINE F decode(F q) const {
-    return (kSigned ? q * absolute(q) : (q * q) * (q * q)) * unit;
+    return in_units(q) * unit;
   }
 };
 
@@ -71,23 +76,32 @@ struct Scale8 {
   }
 };
 
+template <bool kSigned, class F>
+CT_INLINE F unrounded_code(F input, const Scale8<float>& scale) {
+  if constexpr (kSigned) return coarse_sqrt(absolute(input) * scale.factor);
+  return Lanes<F>::sqrt_of_normal(Lanes<F>::at_least(input * scale.factor, scale.least));
+}
+
 // The code of a float is the result's low byte. Those of a vector are yet to be saturated.
 template <bool kSigned, class F>
-CT_INLINE Bits<F> code_of(F input, const Scale8<float>& scale, F uniform) {
+CT_INLINE Bits<F> rounded_code(F input, F unrounded, F uniform) {
   if constexpr (kSigned) {
-    const F scaled = absolute(input) * scale.factor;
-    // One signed comparison for both ends, which need not wait for the root.
-    const uint32_t shift = 0x80000000u - bits_of(0.25f);
-    const int32_t end = bit_cast<int32_t>(bits_of(kDitheredBelow * kDitheredBelow) + shift);
-    const auto shifted = bit_cast<typename Lanes<F>::Signed>(bits_of(scaled) + shift);
+    // One signed comparison for both ends.
+    const uint32_t shift = 0x80000000u - bits_of(0.5f);
+    const int32_t end = bit_cast<int32_t>(bits_of(kDitheredBelow) + shift);
+    const auto shifted = bit_cast<typename Lanes<F>::Signed>(bits_of(unrounded) + shift);
     const F offset = shifted < end ? uniform : splat<F>(0.5f);
-    return Lanes<F>::signed_like(input, Lanes<F>::floor_small(coarse_sqrt(scaled) + offset));
+    return Lanes<F>::signed_like(input, Lanes<F>::floor_small(unrounded + offset));
   } else {
-    const F scaled = Lanes<F>::at_least(input * scale.factor, scale.least);
-    F code = Lanes<F>::sqrt_of_normal(scaled) + uniform;
+    F code = unrounded + uniform;
     if constexpr (std::is_same_v<F, float>) code = lesser(code, 255.0f);
     return Lanes<F>::if_positive(input, Lanes<F>::floor_small(code));
   }
+}
+
+template <bool kSigned, class F>
+CT_INLINE Bits<F> code_of(F input, const Scale8<float>& scale, F uniform) {
+  return rounded_code<kSigned>(input, unrounded_code<kSigned>(input, scale), uniform);
 }
 
 // A tensor's codes and scales, or with null scales, its float32 values.

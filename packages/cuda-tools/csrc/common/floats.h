@@ -33,6 +33,16 @@ CT_INLINE void with_dtype(DType dtype, Body&& body) {
   }
 }
 
+// Calls body(a value of the storage type, whether it rounds stochastically).
+template <class Body>
+CT_INLINE void with_weight_format(DType dtype, bool stochastic, Body&& body) {
+  if (dtype == DType::bfloat16 && stochastic) {
+    body(BFloat16{}, std::true_type{});
+  } else {
+    with_dtype(dtype, [&](auto tag) { body(tag, std::false_type{}); });
+  }
+}
+
 constexpr int32_t kInfinityBits = 0x7F800000;
 constexpr uint32_t kBFloat16Mask = 0xFFFF0000u;
 

@@ -126,14 +126,4 @@ CT_INLINE F next_weight(F weight, F update, const CodedError<F>* error, Bits<F> 
   }
 }
 
-// Calls `body` with the weights' storage type and whether they round stochastically.
-template <class Body>
-CT_INLINE void with_weight_format(const MicroAdamTensor& tensor, Body&& body) {
-  if (tensor.weight.dtype == DType::bfloat16 && tensor.rule.stochastic) {
-    body(BFloat16{}, std::true_type{});
-  } else {
-    with_dtype(tensor.weight.dtype, [&](auto tag) { body(tag, std::false_type{}); });
-  }
-}
-
 }  // namespace cuda_tools

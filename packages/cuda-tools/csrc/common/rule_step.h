@@ -9,7 +9,6 @@ constexpr int kMaxStates = 3, kMaxCoefficients = 8;
 
 // Larger gradients are clamped, so that their squares stay finite.
 constexpr float kLargestGradient = 0x1p60f;
-constexpr int32_t kLargestGradientBits = 0x5D800000;
 
 struct WeightRule {
   float lr;

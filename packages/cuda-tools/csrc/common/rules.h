@@ -9,10 +9,20 @@
 
 namespace cuda_tools {
 
+// A state is `value` times `unit` until it is set, and from then on `value` alone.
 template <class F>
 struct StateValue {
   F value;
   F encoded;  // see `encoder_input`
+  float unit = 1;
+
+  template <bool kSigned>
+  static CT_INLINE StateValue of_code(F q, Decoder8<kSigned> decoder) {
+    return {decoder.in_units(q), F{}, decoder.unit};
+  }
+
+  // The old state times a coefficient, in one multiplication for each element.
+  CT_INLINE F times(float coefficient) const { return value * (unit * coefficient); }
 
   CT_INLINE F set(F x) { return encoded = value = x; }
 
@@ -27,8 +37,12 @@ CT_INLINE F ratio(F numerator, F denominator) {
   return numerator * Lanes<F>::invert_normal(denominator);
 }
 
-// For rules whose `advance` returns the direction itself.
+// What a rule's `advance` returns.
+enum class Advanced { direction, first_state, gradient };
+
 struct DirectRule {
+  static constexpr Advanced kAdvanced = Advanced::direction;
+
   template <class F>
   CT_INLINE F direction(F advanced, const StateValue<F>*) const {
     return advanced;
@@ -46,14 +60,15 @@ struct Descent : DirectRule {
 
 template <bool kAmsGrad>
 struct Adam {
-  static constexpr int kStates = 2 + kAmsGrad, kNonNegative = 0b110;
+  static constexpr int kStates = 2 + kAmsGrad, kNonNegative = 0b010 | kAmsGrad << 2;
+  static constexpr Advanced kAdvanced = Advanced::first_state;
   float beta1, gain1, beta2, gain2, correction, eps;
 
   template <class F>
   CT_INLINE F advance(F g, StateValue<F>* s) const {
-    s[0].set(s[0].value * beta1 + g * gain1);
-    s[1].set_non_negative(s[1].value * beta2 + g * g * gain2);
-    if constexpr (kAmsGrad) s[2].set_non_negative(greater(s[2].value, s[1].value));
+    s[0].set(s[0].times(beta1) + g * gain1);
+    s[1].set_non_negative(s[1].times(beta2) + g * g * gain2);
+    if constexpr (kAmsGrad) s[2].set_non_negative(greater(s[2].times(1), s[1].value));
     return s[0].value;
   }
 
@@ -69,7 +84,7 @@ struct Momentum : DirectRule {
 
   template <class F>
   CT_INLINE F advance(F g, StateValue<F>* s) const {
-    return s[0].set(s[0].value * momentum + g * gain) * buffer_share + g * gradient_share;
+    return s[0].set(s[0].times(momentum) + g * gain) * buffer_share + g * gradient_share;
   }
 };
 
@@ -77,19 +92,20 @@ struct Momentum : DirectRule {
 template <bool kCentered, bool kMomentum>
 struct RmsProp {
   static constexpr int kStates = 1 + kCentered + kMomentum, kNonNegative = 0b001;
+  static constexpr Advanced kAdvanced = kMomentum ? Advanced::direction : Advanced::gradient;
   float alpha, gain, eps, momentum;
 
   template <class F>
   CT_INLINE F advance(F g, StateValue<F>* s) const {
     F square = g * g;
     if constexpr (kCentered) {
-      const F deviation = g - s[1].value;
-      s[1].set(s[1].value + deviation * gain);
+      const F mean = s[1].times(1), deviation = g - mean;
+      s[1].set(mean + deviation * gain);
       square = deviation * deviation * alpha;
     }
-    s[0].set_non_negative(s[0].value * alpha + square * gain);
+    s[0].set_non_negative(s[0].times(alpha) + square * gain);
     if constexpr (!kMomentum) return g;
-    return s[kStates - 1].set(s[kStates - 1].value * momentum + ratio(g, s[0].root() + eps));
+    return s[kStates - 1].set(s[kStates - 1].times(momentum) + ratio(g, s[0].root() + eps));
   }
 
   template <class F>
@@ -100,11 +116,12 @@ struct RmsProp {
 
 struct Adagrad {
   static constexpr int kStates = 1, kNonNegative = 0b1;
+  static constexpr Advanced kAdvanced = Advanced::gradient;
   float initial, slowdown, eps;
 
   template <class F>
   CT_INLINE F advance(F g, StateValue<F>* s) const {
-    s[0].set_non_negative(lesser(s[0].value + initial + g * g, splat<F>(0x1p126f)));
+    s[0].set_non_negative(lesser(s[0].times(1) + initial + g * g, splat<F>(0x1p126f)));
     return g;
   }
 
@@ -120,8 +137,8 @@ struct Lion : DirectRule {
 
   template <class F>
   CT_INLINE F advance(F g, StateValue<F>* s) const {
-    const F blend = s[0].value * beta1 + g * gain1;
-    s[0].set(s[0].value * beta2 + g * gain2);
+    const F blend = s[0].times(beta1) + g * gain1;
+    s[0].set(s[0].times(beta2) + g * gain2);
     return blend > 0.0f ? splat<F>(1.0f) : blend < 0.0f ? splat<F>(-1.0f) : F{};
   }
 };

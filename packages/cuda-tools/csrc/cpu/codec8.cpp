@@ -1,4 +1,7 @@
-#include "cpu/codec8.h"
+#include "common/codec8.h"
+
+#include "cpu/blocks.h"
+#include "cpu/simd_codes.h"
 
 namespace cuda_tools::CT_BACKEND {
 namespace {
@@ -31,7 +34,13 @@ void encode8(const Context& context, const Codec8Arguments& args) {
         args.coded.scales[block.begin / kCode8Block] = scale.scale;
         RandomVectors random(args.key, block.begin);
         for (int i = 0; i < block.length; i += kQuad) {
-          encode_quad<kSigned>(tile + i, scale, QuadNoise(random), staging + i);
+          Words codes[4];
+#pragma GCC unroll 4
+          for (int j = 0; j < 4; ++j) {
+            const Floats uniform = fraction_of<Floats>(random.next().sixteen());
+            codes[j] = code_of<kSigned>(load(tile + i + j * kLanes), scale, uniform);
+          }
+          store_saturated(reinterpret_cast<Code8<kSigned>*>(staging + i), codes);
         }
         memcpy(static_cast<char*>(args.coded.data) + block.begin, staging, block.length);
       });
@@ -43,7 +52,7 @@ void decode8(const Context& context, const Codec8Arguments& args) {
         const Decoder8<is_signed> decoder(args.coded.scales[block.begin / kCode8Block]);
         memcpy(staging, static_cast<char*>(args.coded.data) + block.begin, block.length);
         for (int i = 0; i < block.length; i += kLanes) {
-          store(tile + i, decoded(staging + i, decoder));
+          store(tile + i, decoder.decode(bytes_as_floats<Code8<is_signed>>(staging + i)));
         }
         write_tile(args.dense, block, tile, staging);
       });

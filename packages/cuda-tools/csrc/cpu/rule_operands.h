@@ -2,23 +2,29 @@
 // and ragged ends go through tiles.
 #pragma once
 
-#include "cpu/codec8.h"
+#include "cpu/blocks.h"
+#include "cpu/prefetch.h"
+#include "cpu/simd_codes.h"
 
 namespace cuda_tools::CT_BACKEND {
 
-constexpr int kPieces = 8, kBlockLength = kPieces * kCode8Block;
+// Blocks of float32 state stay in L1. Coded ones are longer, as their loops take time to fill.
+constexpr int kPlainLength = 2048, kCodedLength = 8192;
+
+CT_INLINE int block_length(const RuleTensor& tensor) {
+  return tensor.coded() ? kCodedLength : kPlainLength;
+}
 
 // Padded, so that equal positions of two tiles are in different sets of the cache.
 struct alignas(64) Tile {
-  float at[kBlockLength + 80];
+  float at[kCodedLength + 80];
 };
 
-struct Tiles {
-  Tile gradient, advanced, inputs[kMaxStates];
-  Tile staged_gradient, staged_weight, staged_states[kMaxStates];
+struct OperandTiles {
+  Tile gradient, staged_gradient, staged_weight, staged_states[kMaxStates];
 };
 
-alignas(64) constexpr float kZeros[kBlockLength] = {};
+alignas(64) constexpr float kZeros[kCodedLength] = {};
 
 // One block of each tensor, with zeros up to a whole quad.
 struct Operands {
@@ -27,30 +33,45 @@ struct Operands {
   void *weights, *states[kMaxStates];
 };
 
-// Makes `operands.gradient` float32, penalized and repaired. An ordinary one stays where it is.
-// Returns how many elements were not finite.
-CT_FLATTEN inline int64_t prepare_gradient(const RuleTensor& tensor, const void* stored, int length,
-                                           Operands& operands, float* tile) {
-  const WeightRule step = tensor.step;
-  Ints most{};
-  with_dtype(tensor.gradient.dtype, [&](auto tag) {
-    using T = decltype(tag);
-    constexpr bool kInPlace = std::is_same_v<T, float>;
-    operands.gradient = kInPlace ? static_cast<const float*>(stored) : tile;
-    for (int64_t first = 0; first < length; first += kQuad) {
-      Ints sizes[4];
-#pragma GCC unroll 4
-      for (int j = 0; j < 4; ++j) {
-        const Floats x = load(static_cast<const T*>(stored) + first + j * kLanes);
-        if (!kInPlace) store(tile + first + j * kLanes, x);
-        sizes[j] = magnitude(x);
-      }
-      most = greater(most, greater(greater(sizes[0], sizes[1]), greater(sizes[2], sizes[3])));
+// Tells whether any of the gradients that it has seen is too large, or not finite. A rule that
+// squares them anyway saves an operation by judging the squares.
+template <bool kBySquares = false>
+class GradientCheck {
+ public:
+  CT_INLINE void observe(Floats g) { most_ = pinned(greater(most_, size_of(g))); }
+
+  CT_INLINE bool passed() const {
+    const Ints beyond = most_ > size_of(splat<Floats>(kLargestGradient));
+    return !greater_mask(Ints{}, beyond);
+  }
+
+ private:
+  static CT_INLINE auto size_of(Floats g) {
+    if constexpr (kBySquares) {
+      return Words(g * g);
+    } else {
+      return magnitude(g);
     }
-  });
-  if (step.penalty == 0.0f && !greater_mask(most, Ints{} + kLargestGradientBits)) return 0;
-  Words non_finite{};
+  }
+
+  decltype(size_of(Floats{})) most_{};
+};
+
+CT_INLINE bool is_ordinary(const float* gradient, int length) {
+  GradientCheck<> checks[4];
+  for (int64_t first = 0; first < length; first += kQuad) {
+#pragma GCC unroll 4
+    for (int j = 0; j < 4; ++j) checks[j].observe(load(gradient + first + j * kLanes));
+  }
+  return checks[0].passed() & checks[1].passed() & checks[2].passed() & checks[3].passed();
+}
+
+// Penalizes and repairs the gradient, in `tile`. Returns how many elements were not finite.
+CT_FLATTEN inline int64_t repair_gradient(const RuleTensor& tensor, int length, Operands& operands,
+                                          float* tile) {
+  const WeightRule step = tensor.step;
   const float* const gradient = operands.gradient;
+  Words non_finite{};
   with_dtype(tensor.target.dtype, [&](auto tag) {
     const auto* const weights = static_cast<const decltype(tag)*>(operands.old_weights);
     for (int i = 0; i < round_up(length, kQuad); i += kLanes) {
@@ -60,6 +81,36 @@ CT_FLATTEN inline int64_t prepare_gradient(const RuleTensor& tensor, const void*
   operands.gradient = tile;
   return reduce(non_finite, kAdd);
 }
+
+// Moves the weights of two vectors, which can share the narrowing steps.
+template <class T, bool kStochastic>
+CT_INLINE void move_pair(const Operands& operands, int64_t i, const Floats* directions,
+                         const WeightRule& step, const Words* noise) {
+  Floats weights[2];
+#pragma GCC unroll 2
+  for (int j = 0; j < 2; ++j) {
+    const T* const old = static_cast<const T*>(operands.old_weights) + i + j * kLanes;
+    weights[j] = moved(load(old), directions[j], step);
+    if (kStochastic) weights[j] = round_bfloat16_stochastically(weights[j], noise[j]);
+    if (is_bfloat16<T> && !kStochastic) weights[j] = round_bfloat16(keep_nan(weights[j]));
+  }
+  store_pair(static_cast<T*>(operands.weights) + i, weights[0], weights[1]);
+}
+
+// A walk from `position` on, for a loop that calls `tick` with each vector's place in its quad.
+class QuadStream {
+ public:
+  CT_INLINE QuadStream(const DenseView& view, int64_t position)
+      : stream_(view, {0, position, kPerTick}, 1) {}
+
+  CT_INLINE void tick(int vector) {
+    if (vector * kLanes % kPerTick == 0) stream_.tick();
+  }
+
+ private:
+  static constexpr int kPerTick = 16;
+  Stream stream_;
+};
 
 // A block's elements of `bytes` each, in place if they fill whole quads, and else in `tile`.
 inline void* padded(void* elements, int length, int bytes, Tile& tile) {
@@ -86,16 +137,30 @@ CT_INLINE void for_stored_states(const RuleTensor& tensor, const Block& block, B
   }
 }
 
-// Returns how many gradient elements were not finite.
-inline int64_t open_operands(const RuleTensor& tensor, const Block& block, Tiles& tiles,
-                             Operands& operands) {
+CT_FLATTEN inline const float* open_gradient(const DenseView& view, const Block& block,
+                                             OperandTiles& tiles) {
+  const void* const stored = open_padded(view, block, tiles.staged_gradient);
+  if (view.dtype == DType::float32) return static_cast<const float*>(stored);
+  with_dtype(view.dtype, [&, length = block.length](auto tag) {
+    const auto* const source = static_cast<const decltype(tag)*>(stored);
+    for (int64_t first = 0; first < length; first += kQuad) {
+#pragma GCC unroll 4
+      for (int64_t i = first; i < first + kQuad; i += kLanes)
+        store(tiles.gradient.at + i, load(source + i));
+    }
+  });
+  return tiles.gradient.at;
+}
+
+inline Operands open_operands(const RuleTensor& tensor, const Block& block, OperandTiles& tiles) {
+  Operands operands;
+  operands.gradient = open_gradient(tensor.gradient, block, tiles);
   operands.weights = open_padded(tensor.target, block, tiles.staged_weight);
   operands.old_weights = tensor.step.overwrite ? kZeros : operands.weights;
   for_stored_states(tensor, block, [&](int which, char* state, int bytes) {
     operands.states[which] = padded(state, block.length, bytes, tiles.staged_states[which]);
   });
-  const void* const gradient = open_padded(tensor.gradient, block, tiles.staged_gradient);
-  return prepare_gradient(tensor, gradient, block.length, operands, tiles.gradient.at);
+  return operands;
 }
 
 // Writes back what was staged.

@@ -214,6 +214,17 @@ CT_INLINE void finish_streaming() {
 #endif
 }
 
+// Makes the compiler compute x by this point. GCC would defer it, and spill its operands.
+template <class V>
+CT_INLINE V pinned(V x) {
+#if defined(__SSE2__)
+  asm volatile("" : "+v"(x));
+#else
+  asm volatile("" : "+w"(x));
+#endif
+  return x;
+}
+
 // Unspecified for zero.
 CT_INLINE int lowest_bit(uint64_t mask) {
 #if defined(__BMI__)

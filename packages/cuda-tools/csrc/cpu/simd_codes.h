@@ -5,6 +5,9 @@
 
 namespace cuda_tools::CT_BACKEND {
 
+// Bytes are written four vectors at a time.
+constexpr int kQuad = 4 * kLanes;
+
 // kLanes bytes, extended as T is signed or not.
 template <class T>
 CT_INLINE Ints widen_bytes(const T* bytes) {
@@ -24,6 +27,11 @@ CT_INLINE Ints widen_bytes(const T* bytes) {
 #else
   return Ints{bytes[0], bytes[1], bytes[2], bytes[3]};
 #endif
+}
+
+template <class T>
+CT_INLINE Floats bytes_as_floats(const void* bytes) {
+  return __builtin_convertvector(widen_bytes(static_cast<const T*>(bytes)), Floats);
 }
 
 // Stores each lane of four vectors as the nearest value that T can hold.

@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     coded.load(args.coded, octet);
     Pack<kOctet> values;
 #pragma unroll
-    for (int j = 0; j < kOctet; ++j) values.lane[j] = coded.value<kSigned>(j);
+    for (int j = 0; j < kOctet; ++j) values.lane[j] = coded.value<kSigned>(j).times(1);
     store_octet(args.dense, octet, values);
   });
 }

@@ -2,7 +2,7 @@
 // warp holds one block of the 8-bit code.
 #pragma once
 
-#include "common/codec8.h"
+#include "common/rules.h"
 #include "cuda/tiles.cuh"
 
 namespace cuda_tools::CT_BACKEND {
@@ -121,8 +121,8 @@ struct StateOctet {
   }
 
   template <bool kSigned>
-  CT_DEVICE float value(int j) const {
-    return pack.lane[j];
+  CT_DEVICE StateValue<float> value(int j) const {
+    return {pack.lane[j], 0};
   }
 
   template <bool kSigned, bool kWide>
@@ -159,12 +159,13 @@ struct StateOctet<true> {
   }
 
   template <bool kSigned>
-  CT_DEVICE float value(int j) const {
+  CT_DEVICE StateValue<float> value(int j) const {
     // One byte permutation makes a code the low bits of a float. Signed codes are offset by 128.
     const uint32_t word = kSigned ? words[j / 4] ^ 0x80808080u : words[j / 4];
     const float biased =
         bit_cast<float>(__byte_perm(word, Lanes<float>::kFloorBias, 0x7440 + j % 4));
-    return Decoder8<kSigned>(scale).decode(biased - (kSigned ? 0x1p23f + 128 : 0x1p23f));
+    return StateValue<float>::of_code(biased - (kSigned ? 0x1p23f + 128 : 0x1p23f),
+                                      Decoder8<kSigned>(scale));
   }
 
   // The whole warp must call this. `inputs` are the values' `encoder_input`.

@@ -56,7 +56,7 @@ CT_DEVICE void step_octet(const RuleTensor& tensor, Octet<kWide> octet, int64_t*
   for (int j = 0; j < kOctet; ++j) {
     StateValue<float> states[kMaxStates];
     for_states<Rule>([&](auto which, auto is_signed) {
-      states[which].value = old[which].template value<decltype(is_signed)::value>(j);
+      states[which] = old[which].template value<decltype(is_signed)::value>(j);
     });
     const float advanced = rule.advance(gradient.lane[j], states);
     weight.lane[j] = moved(weight.lane[j], rule.direction(advanced, states), step);

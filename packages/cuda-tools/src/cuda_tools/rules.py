@@ -1,8 +1,8 @@
 """Element-wise update rules: w <- w - lr * d, with d from the gradient and a few states.
 
 Each class names a struct in csrc/common/rules.h, computes that struct's coefficients for a step,
-and is itself the reference: `apply` replaces entries of `s` and returns d. Roots are at least
-2**-50, so eps may be 0.
+and is itself the reference: `apply` replaces entries of `s` and returns d. It only multiplies the
+old entries, which may be `Scaled`. Roots are at least 2**-50, so eps may be 0.
 """
 
 import abc
@@ -15,6 +15,17 @@ from torch import Tensor
 
 from cuda_tools import checks
 from cuda_tools.reference.codec8 import floored_sqrt
+
+
+@dataclasses.dataclass(frozen=True)
+class Scaled:
+    """A coded state before its step. As in the kernels, a coefficient multiplies the unit first."""
+
+    counts: Tensor
+    unit: Tensor
+
+    def __mul__(self, coefficient: float) -> Tensor:
+        return self.counts * (self.unit * coefficient)
 
 
 class Rule(abc.ABC):
@@ -93,7 +104,7 @@ class Adam(Rule):
         s[0] = s[0] * beta1 + g * gain1
         s[1] = s[1] * beta2 + g * g * gain2
         if self.amsgrad:
-            s[2] = torch.maximum(s[2], s[1])
+            s[2] = torch.maximum(s[2] * 1, s[1])
         return _ratio(s[0] * correction, floored_sqrt(s[-1]) + eps)
 
 
@@ -146,8 +157,8 @@ class RMSprop(Rule):
         alpha, gain, eps, momentum = c
         square = g * g
         if self.centered:
-            deviation = g - s[1]
-            s[1] = s[1] + deviation * gain
+            deviation = g - s[1] * 1
+            s[1] = s[1] * 1 + deviation * gain
             square = deviation * deviation * alpha
         s[0] = s[0] * alpha + square * gain
         direction = _ratio(g, floored_sqrt(s[0]) + eps)
@@ -176,7 +187,7 @@ class Adagrad(Rule):
 
     def apply(self, g: Tensor, s: list[Tensor], c: Sequence[float]) -> Tensor:
         initial, slowdown, eps = c
-        s[0] = (s[0] + initial + g * g).clamp(max=2.0**126)
+        s[0] = (s[0] * 1 + initial + g * g).clamp(max=2.0**126)
         return _ratio(g * slowdown, floored_sqrt(s[0]) + eps)
 
 

@@ -43,9 +43,13 @@ def encode8(x: torch.Tensor, coded: Coded8, key: int) -> None:
     coded.scales.copy_(torch.where(largest < NEGLIGIBLE, 0, largest).view(-1))
 
 
+def in_units(coded: Coded8) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return two flat factors of the values: what the codes stand for, and their blocks' units."""
+    q = coded.codes.reshape(-1).float()
+    units = coded.scales * (1 / 127**2 if coded.signed else 1 / 255**4)
+    counts = q * q.abs() if coded.signed else (q * q) * (q * q)
+    return counts, units.repeat_interleave(Coded8.BLOCK_SIZE)[: len(q)]
+
+
 def decode8(coded: Coded8, out: torch.Tensor) -> None:
-    q, scales = _blocks(coded.codes), coded.scales[:, None]
-    if coded.signed:
-        _unblock(q * q.abs() * (scales * (1 / 127**2)), out)
-    else:
-        _unblock((q * q) * (q * q) * (scales * (1 / 255**4)), out)
+    _unblock(torch.mul(*in_units(coded)), out)

@@ -1,12 +1,14 @@
 """The step of an element-wise rule, one tensor at a time."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from cuda_tools.reference.codec8 import decode8, encode8
+from cuda_tools.reference.codec8 import encode8, in_units
 from cuda_tools.reference.rounding import random_key, round_bfloat16_stochastically
 from cuda_tools.rule_format import RuleSettings, coded_state
+from cuda_tools.rules import Scaled
 from cuda_tools.state import Item
 
 LARGEST_GRADIENT = 2.0**60
@@ -30,10 +32,10 @@ def _step(settings: RuleSettings, item: Item) -> None:
     if settings.clamp:
         g = g.clamp(-LARGEST_GRADIENT, LARGEST_GRADIENT)
 
-    values = [state[name].float() for name in rule.states]
-    for name, value in zip(rule.states, values, strict=True):
-        if coded := coded_state(state, name):
-            decode8(coded, value)
+    values: list[Any] = [
+        Scaled(*in_units(coded)) if (coded := coded_state(state, name)) else state[name]
+        for name in rule.states
+    ]
     new = weight * settings.decay - rule.apply(g, values, rule.coefficients(step)) * settings.lr
     for name, value in zip(rule.states, values, strict=True):
         if coded := coded_state(state, name):
