@@ -150,9 +150,9 @@ template <class Kinds, class T, bool kStochastic>
         const int64_t i = first + j * kLanes;
         noise[j] = random.next().sixteen();
         for_states<Kinds>([&](auto which, auto is_signed) {
-          codes[which][j] = pinned(rounded_code<is_signed>(
-              load(advance.inputs[which].at + i), load(advance.unrounded[which] + j * kLanes),
-              fraction_of<Floats>(noise[j])));
+          codes[which][j] = rounded_code<is_signed>(load(advance.inputs[which].at + i),
+                                                    load(advance.unrounded[which] + j * kLanes),
+                                                    fraction_of<Floats>(noise[j]));
           auto* const stored = static_cast<Code8<is_signed>*>(operands.states[which]) + first;
           if (j == 1) prefetch_line(reinterpret_cast<uintptr_t>(stored) + kCodedLength);
           if (j == 3) store_saturated(stored, codes[which]);

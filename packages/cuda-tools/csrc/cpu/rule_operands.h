@@ -15,13 +15,17 @@ CT_INLINE int block_length(const RuleTensor& tensor) {
   return tensor.coded() ? kCodedLength : kPlainLength;
 }
 
-// Padded, so that equal positions of two tiles are in different sets of the cache.
-struct alignas(64) Tile {
-  float at[kCodedLength + 80];
-};
-
+// Tiles that lie end to end, each long enough for any block of the call.
 struct OperandTiles {
-  Tile gradient, staged_gradient, staged_weight, staged_states[kMaxStates];
+  enum Which { kGradient, kStagedGradient, kStagedWeight, kStagedStates };
+  static constexpr int kCount = kStagedStates + kMaxStates;
+
+  char* memory;
+  int64_t bytes_each;
+
+  CT_INLINE float* operator[](int which) const {
+    return reinterpret_cast<float*>(memory + which * bytes_each);
+  }
 };
 
 alignas(64) constexpr float kZeros[kCodedLength] = {};
@@ -113,18 +117,18 @@ class QuadStream {
 };
 
 // A block's elements of `bytes` each, in place if they fill whole quads, and else in `tile`.
-inline void* padded(void* elements, int length, int bytes, Tile& tile) {
+inline void* padded(void* elements, int length, int bytes, float* tile) {
   if (length % kQuad == 0) return elements;
-  char* const staged = reinterpret_cast<char*>(tile.at);
+  char* const staged = reinterpret_cast<char*>(tile);
   memmove(staged, elements, length * bytes);
   memset(staged + length * bytes, 0, (round_up(length, kQuad) - length) * bytes);
   return staged;
 }
 
-inline void* open_padded(const DenseView& view, const Block& block, Tile& tile) {
+inline void* open_padded(const DenseView& view, const Block& block, float* tile) {
   void* elements;
   with_dtype(view.dtype,
-             [&](auto tag) { elements = open_block<decltype(tag)>(view, block, tile.at); });
+             [&](auto tag) { elements = open_block<decltype(tag)>(view, block, tile); });
   return padded(elements, block.length, bytes_of(view.dtype), tile);
 }
 
@@ -138,27 +142,27 @@ CT_INLINE void for_stored_states(const RuleTensor& tensor, const Block& block, B
 }
 
 CT_FLATTEN inline const float* open_gradient(const DenseView& view, const Block& block,
-                                             OperandTiles& tiles) {
-  const void* const stored = open_padded(view, block, tiles.staged_gradient);
+                                             OperandTiles tiles) {
+  const void* const stored = open_padded(view, block, tiles[tiles.kStagedGradient]);
   if (view.dtype == DType::float32) return static_cast<const float*>(stored);
+  float* const tile = tiles[tiles.kGradient];
   with_dtype(view.dtype, [&, length = block.length](auto tag) {
     const auto* const source = static_cast<const decltype(tag)*>(stored);
     for (int64_t first = 0; first < length; first += kQuad) {
 #pragma GCC unroll 4
-      for (int64_t i = first; i < first + kQuad; i += kLanes)
-        store(tiles.gradient.at + i, load(source + i));
+      for (int64_t i = first; i < first + kQuad; i += kLanes) store(tile + i, load(source + i));
     }
   });
-  return tiles.gradient.at;
+  return tile;
 }
 
-inline Operands open_operands(const RuleTensor& tensor, const Block& block, OperandTiles& tiles) {
+inline Operands open_operands(const RuleTensor& tensor, const Block& block, OperandTiles tiles) {
   Operands operands;
   operands.gradient = open_gradient(tensor.gradient, block, tiles);
-  operands.weights = open_padded(tensor.target, block, tiles.staged_weight);
+  operands.weights = open_padded(tensor.target, block, tiles[tiles.kStagedWeight]);
   operands.old_weights = tensor.step.overwrite ? kZeros : operands.weights;
   for_stored_states(tensor, block, [&](int which, char* state, int bytes) {
-    operands.states[which] = padded(state, block.length, bytes, tiles.staged_states[which]);
+    operands.states[which] = padded(state, block.length, bytes, tiles[tiles.kStagedStates + which]);
   });
   return operands;
 }

@@ -5,7 +5,7 @@ namespace cuda_tools::CT_BACKEND {
 namespace {
 
 struct Scratch {
-  Advance advance;
+  Advance* advance;  // only if a tensor of the call is coded
   OperandTiles tiles;
 };
 
@@ -40,12 +40,12 @@ template <class Rule, class T, bool kStochastic>
 
 // Returns false, and changes nothing, if the gradient has to be repaired first.
 bool try_step(const RuleTensor& tensor, const Block& block, const Operands& operands,
-              Advance& advance, bool repaired) {
+              Advance* advance, bool repaired) {
   bool sound;
   with_rule_and_storage(tensor, [&](auto rule, auto coded) {
     using Rule = decltype(rule);
     if constexpr (coded) {
-      sound = advance_coded<Rule>(tensor, block, operands, advance, repaired);
+      sound = advance_coded<Rule>(tensor, block, operands, *advance, repaired);
     } else {
       sound = repaired || is_ordinary(operands.gradient, block.length);
     }
@@ -53,7 +53,7 @@ bool try_step(const RuleTensor& tensor, const Block& block, const Operands& oper
     with_weight_format(tensor.target.dtype, tensor.step.stochastic, [&](auto tag, auto stochastic) {
       using Kinds = StateKinds<Rule::kStates, Rule::kNonNegative>;
       if constexpr (decltype(coded)::value) {
-        encode_and_move<Kinds, decltype(tag), stochastic>(tensor, block, operands, advance);
+        encode_and_move<Kinds, decltype(tag), stochastic>(tensor, block, operands, *advance);
       } else {
         step_plain<Rule, decltype(tag), stochastic>(tensor, block, operands);
       }
@@ -63,13 +63,13 @@ bool try_step(const RuleTensor& tensor, const Block& block, const Operands& oper
 }
 
 // Returns how many gradient elements were not finite.
-int64_t step_part(const RuleTensor& tensor, const Block& block, Scratch& scratch) {
+int64_t step_part(const RuleTensor& tensor, const Block& block, const Scratch& scratch) {
   if (block.length == 0) return 0;
-  auto& [advance, tiles] = scratch;
+  const auto& [advance, tiles] = scratch;
   Operands operands = open_operands(tensor, block, tiles);
   int64_t non_finite = 0;
   if (tensor.step.penalty != 0.0f || !try_step(tensor, block, operands, advance, false)) {
-    non_finite = repair_gradient(tensor, block.length, operands, tiles.gradient.at);
+    non_finite = repair_gradient(tensor, block.length, operands, tiles[tiles.kGradient]);
     try_step(tensor, block, operands, advance, true);
   }
   close_operands(tensor, block, operands);
@@ -77,8 +77,7 @@ int64_t step_part(const RuleTensor& tensor, const Block& block, Scratch& scratch
 }
 
 // A ragged end goes through tiles, so it is kept as short as the code allows.
-int64_t step_block(const RuleTensor& tensor, int64_t index, char* memory) {
-  Scratch& scratch = *reinterpret_cast<Scratch*>(memory);
+int64_t step_block(const RuleTensor& tensor, int64_t index, const Scratch& scratch) {
   const Block block = Tiling::of(tensor.length, block_length(tensor)).block(index);
   const int end = block.length % kQuad ? block.length % kCode8Block : 0, body = block.length - end;
   return step_part(tensor, {index, block.begin, body}, scratch) +
@@ -91,8 +90,18 @@ void rule_step(const Context& context, const RuleArguments& args) {
   const auto blocks_of = [](const RuleTensor& tensor) {
     return divide_up<int64_t>(tensor.length, block_length(tensor));
   };
-  for_tensor_blocks(context, args.tensors, args.count, blocks_of, sizeof(Scratch), args.non_finite,
-                    step_block);
+  int64_t advance_bytes = 0, bytes_each = 0;
+  for (const RuleTensor* tensor = args.tensors; tensor < args.tensors + args.count; ++tensor) {
+    if (tensor->coded()) advance_bytes = sizeof(Advance);
+    bytes_each =
+        greater(bytes_each, tile_bytes(lesser<int64_t>(tensor->length, block_length(*tensor))));
+  }
+  for_tensor_blocks(context, args.tensors, args.count, blocks_of,
+                    advance_bytes + OperandTiles::kCount * bytes_each, args.non_finite,
+                    [&](const RuleTensor& tensor, int64_t index, char* memory) {
+                      const OperandTiles tiles{memory + advance_bytes, bytes_each};
+                      return step_block(tensor, index, {reinterpret_cast<Advance*>(memory), tiles});
+                    });
 }
 
 }  // namespace cuda_tools::CT_BACKEND
