@@ -119,7 +119,7 @@ def test_a_step_follows_changes_to_the_model(method):
         assert_same(model.state_dict(), twin.state_dict())
 
 
-@pytest.mark.parametrize("method", ["ef_sign", "dgc", "dpsgd", "deep_squeeze"])
+@pytest.mark.parametrize("method", ["ef_sign", "dgc", "dpsgd", "deep_squeeze", "dcd"])
 def test_a_step_holds_no_copy_of_the_model(method):
     weights = [torch.nn.Parameter(torch.zeros(300, 100)) for _ in range(40)]
     random_gradients(weights)
@@ -128,6 +128,16 @@ def test_a_step_holds_no_copy_of_the_model(method):
         optimizer.step()
     assert peak_bytes(optimizer.step, torch.device("cpu")) < 8 * weights[0].nbytes
     assert optimizer.memory_usage()["scratch"] == 0
+
+
+@pytest.mark.parametrize("method", ["dpsgd", "choco", "deep_squeeze", "dcd"])
+def test_gossip_keeps_what_was_done_to_the_weights_between_steps(method):
+    weight = torch.nn.Parameter(torch.randn(1000))
+    optimizer = gossip_cases.METHODS[method]([weight])
+    optimizer.step()
+    weight.detach().clamp_(-0.5, 0.5)
+    optimizer.step()
+    assert weight.abs().max() < 0.6
 
 
 def test_gossip_keeps_the_largest_weights(real_device, dtype):

@@ -163,12 +163,6 @@ class _Estimating(Gossip):
     def _take_first(self, members: list[Member], batch: Batch, senders: dict[int, Sender]) -> None:
         """Fill the state from messages that hold whole weights."""
 
-    @abc.abstractmethod
-    def _mix(
-        self, members: list[Member], batch: Batch, before: torch.Tensor, non_finite: torch.Tensor
-    ) -> Exchange[None]:
-        """`before` is x, laid out like the scratch. That holds y - x."""
-
     def _begin(self, members: list[Member]) -> None:
         def mix(some: list[Member], batch: Batch) -> Exchange[None]:
             senders = yield from self._share(batch, self._read(some, batch))
@@ -178,27 +172,13 @@ class _Estimating(Gossip):
         with batches.attached():
             self._start(Plan(members, batches), mix)()
 
-    def _step(self, plan: Plan, local_step: LocalStep) -> None:
-        copies = {}
-        for batch in plan.batches.all:
-            self._read(plan.members[batch.span], batch)
-            copies[batch] = batch.flat.clone()
-
-        def mix(members: list[Member], batch: Batch) -> Exchange[None]:
-            non_finite = self._read(members, batch)
-            batch.flat -= copies[batch]
-            return self._mix(members, batch, copies.pop(batch), non_finite)
-
-        local_step()
-        self._start(plan, mix)()
-
 
 class DCD(_Estimating):
     """Difference compression (Tang et al., 2018), for mild compression only.
 
     The first step sends whole weights, as xhat. Then::
 
-        q = C(sum_j W[i, j] * xhat_j + (y - x) - x);    send q
+        q = C(sum_j W[i, j] * xhat_j + (y - xhat_i) - xhat_i);    send q
         xhat_j = xhat_j + q_j;    x = xhat_i
     """
 
@@ -208,9 +188,13 @@ class DCD(_Estimating):
     def _take_first(self, members: list[Member], batch: Batch, senders: dict[int, Sender]) -> None:
         _publish(members, batch, senders, self._link.rank)
 
-    def _mix(
-        self, members: list[Member], batch: Batch, before: torch.Tensor, non_finite: torch.Tensor
-    ) -> Exchange[None]:
+    def _step(self, plan: Plan, local_step: LocalStep) -> None:
+        local_step()
+        self._start(plan, self._mix)()
+
+    def _mix(self, members: list[Member], batch: Batch) -> Exchange[None]:
+        non_finite = self._read(members, batch)
+        batch.add(_states(members, "xhat"), -1, non_finite)
         batch.add(_states(members, "pull"), 1, non_finite)
         senders = yield from self._share(batch, non_finite)
         _publish(members, batch, senders, self._link.rank)
@@ -235,15 +219,24 @@ class ECD(_Estimating):
     def _take_first(self, members: list[Member], batch: Batch, senders: dict[int, Sender]) -> None:
         self._absorb(members, batch, senders, 1)
 
-    def _mix(
-        self, members: list[Member], batch: Batch, before: torch.Tensor, non_finite: torch.Tensor
-    ) -> Exchange[None]:
-        t = self.steps + 1
+    def _step(self, plan: Plan, local_step: LocalStep) -> None:
+        copies = {}
+        for batch in plan.batches.all:
+            self._read(plan.members[batch.span], batch)
+            copies[batch] = batch.flat.clone()
+        local_step()
+        self._start(plan, lambda members, batch: self._mix(members, batch, copies.pop(batch)))()
+
+    def _mix(self, members: list[Member], batch: Batch, before: torch.Tensor) -> Exchange[None]:
+        """`before` is x, laid out like the scratch."""
+        t, non_finite = self.steps + 1, self._read(members, batch)
+        batch.flat -= before
         terms = {"s": 1.0} | {f"xhat {j}": weight for j, weight in self._neighbours.items()}
         for name, weight in terms.items():
             batch.add([member.state.get(name) for member in members], weight, non_finite)
         new = batch.flat.clone()
         torch.lerp(before, new, t / 2, out=batch.flat)
+        del before
         senders = yield from self._share(batch, non_finite)
         self._absorb(members, batch, senders, 2 / t)
         batch.flat.copy_(new)
