@@ -50,6 +50,7 @@ BENCHMARKS = {
     "sweep-kfac": sweep_second_order.kfac,
     "sweep-codecs": sweep_codes.codecs,
     "sweep-hooks": sweep_compressed.hooks,
+    "sweep-fsdp": sweep_compressed.scatters,
     "sweep-compressed": sweep_compressed.steps,
     "sweep-blocks": sweep_codes.blocks,
     "sweep-scaling": sweep_scaling.scaling,

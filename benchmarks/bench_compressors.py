@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import comm_compressors as cc
 from benchmarks.harness import Contender, Options, compare
-from benchmarks.models import SHAPES, hand_over
+from benchmarks.models import SHAPES, Weights
 from benchmarks.plain_compressed import packed
 from benchmarks.ranks import on_two_ranks
 from comm_compressors.parts import Layout, Part
@@ -81,11 +81,6 @@ def codecs(options: Options) -> None:
         compare(title, contenders, LENGTH, options, refresh=refresh)
 
 
-class _Weights(torch.nn.ParameterList):
-    def __call__(self, gradients: list[torch.Tensor]) -> torch.Tensor:
-        return hand_over(list(self), gradients)
-
-
 def _power_sgd(model: DistributedDataParallel) -> None:
     state = powerSGD_hook.PowerSGDState(None, 1, start_powerSGD_iter=2)
     model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
@@ -128,7 +123,7 @@ def hooked(name: str, weights: list[torch.Tensor]) -> tuple[DistributedDataParal
     # One bucket, as PowerSGD's hook hangs on gloo with several.
     cap = 1000 if "PowerSGD" in name else None
     model = DistributedDataParallel(
-        _Weights(weights), bucket_cap_mb=cap, gradient_as_bucket_view=True
+        Weights(weights), bucket_cap_mb=cap, gradient_as_bucket_view=True
     )
     return model, HOOKS[name](model)
 

@@ -109,6 +109,17 @@ def hand_over(weights: list[torch.Tensor], gradients: list[torch.Tensor]) -> tor
     return _Given.apply(gradients, *weights)
 
 
+class Weights(torch.nn.Module):
+    """A model whose input is its gradients."""
+
+    def __init__(self, weights: list[torch.Tensor]) -> None:
+        super().__init__()
+        self.weights = torch.nn.ParameterList(weights)
+
+    def forward(self, gradients: list[torch.Tensor]) -> torch.Tensor:
+        return hand_over(list(self.weights), gradients)
+
+
 def _bytes_in(value: object) -> int:
     """Add up the tensors in a state. Peers keep some inside objects and tensor subclasses."""
     if type(value) is torch.Tensor:

@@ -80,6 +80,7 @@ class Method:
     def __init__(self, weights: Weights, code: type[Signs | Largest] = Signs) -> None:
         self.weights, self.code = weights, code(weights)
         self.x, self.first, self.second = (Vector(weights) for _ in range(3))
+        self.steps = 0
 
     @functools.cached_property
     def sgd(self) -> torch.optim.SGD:
@@ -95,6 +96,17 @@ class Method:
         self.code.add(message, (error, -1), (g, 0.5))
         self.code.add(_swapped(message), (g, 0.5))
         torch._foreach_add_(self.weights, g.shaped, alpha=-LR)
+
+    @torch.no_grad()
+    def sign_sgd(self) -> None:
+        g, momentum = self.x, self.first
+        g.read([weight.grad for weight in self.weights])
+        torch.add(g.flat, momentum.flat, alpha=MOMENTUM, out=momentum.flat)
+        message = packed(momentum.flat.signbit())
+        for bits, signs in (message, g), (_swapped(message), self.second):
+            torch.index_select(self.code.table, 0, bits.int(), out=signs.flat.view(-1, 8))
+        g.flat += self.second.flat
+        torch._foreach_add_(self.weights, g.shaped, alpha=-LR / 2)
 
     @torch.no_grad()
     def dpsgd(self) -> None:
@@ -124,14 +136,24 @@ class Method:
 
     @torch.no_grad()
     def dcd(self) -> None:
-        """With bfloat16 messages. `first` is what the neighbour's weights are known to be."""
-        before = self.second.read(self.weights)
+        """With bfloat16 messages, as `ecd` too."""
+        theirs, own = self.first, self.second
         self.sgd.step()
-        change = self.x.read(self.weights).sub_(before, alpha=1.5).add_(self.first.flat, alpha=0.5)
+        change = self.x.read(self.weights).sub_(own.flat, alpha=1.5).add_(theirs.flat, alpha=0.5)
         message = change.bfloat16()
-        before += change.copy_(message)
-        self.first.flat += change.copy_(_swapped(message))
-        torch._foreach_copy_(self.weights, self.second.shaped)
+        own.flat += change.copy_(message)
+        theirs.flat += change.copy_(_swapped(message))
+        torch._foreach_copy_(self.weights, own.shaped)
+
+    @torch.no_grad()
+    def ecd(self) -> None:
+        self.steps += 1
+        mean, work = self.first.flat, self.second.read(self.weights)
+        self.sgd.step()
+        new = self.x.read(self.weights).sub_(work).add_(mean)
+        message = work.lerp_(new, self.steps / 2).bfloat16()
+        mean.lerp_(work.copy_(message).lerp_(_swapped(message).float(), 0.5), 2 / self.steps)
+        torch._foreach_copy_(self.weights, self.x.shaped)
 
 
 def local_sgd(weights: Weights) -> torch.optim.SGD:

@@ -5,11 +5,12 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import comm_compressors as cc
 from benchmarks.bench_compressors import hooked
 from benchmarks.harness import Options
-from benchmarks.models import Model
+from benchmarks.models import Model, Weights
 from benchmarks.plain_compressed import CONSENSUS, LR, MOMENTUM, Largest, Method, local_sgd
 from benchmarks.ranks import on_two_ranks
 from benchmarks.sweep import Case, Race, cases, sweep
@@ -31,6 +32,7 @@ def step_pairs(model: Model) -> Pairs:
     signs = {"compressor": cc.Sign(), "consensus_stepsize": CONSENSUS}
     return {
         "EFSignSGD": (cc.EFSignSGD(weights, **sgd).step, Method(weights).error_feedback),
+        "SignSGD": (cc.SignSGD(weights, **sgd).step, Method(weights).sign_sgd),
         "DGC": (
             cc.DGC(weights, compressor=cc.TopK(0.01), **sgd).step,
             Method(weights, Largest).error_feedback,
@@ -39,12 +41,11 @@ def step_pairs(model: Model) -> Pairs:
         "Choco": (gossip(cc.Choco, **signs), Method(weights).choco),
         "DeepSqueeze": (gossip(cc.DeepSqueeze, **signs), Method(weights).deep_squeeze),
         "DCD": (gossip(cc.DCD, compressor=cc.Half()), Method(weights).dcd),
+        "ECD": (gossip(cc.ECD, compressor=cc.Half()), Method(weights).ecd),
     }
 
 
-def _backward(hook: str, model: Model) -> Callable[[], None]:
-    wrapped, _ = hooked(hook, [weight.detach().clone() for weight in model.parameters])
-
+def _backward(wrapped: torch.nn.Module, model: Model) -> Callable[[], None]:
     def backward() -> None:
         wrapped.zero_grad()
         wrapped([weight.grad for weight in model.parameters]).backward()
@@ -52,16 +53,38 @@ def _backward(hook: str, model: Model) -> Callable[[], None]:
     return backward
 
 
+def _copies(model: Model) -> list[torch.Tensor]:
+    return [weight.detach().clone() for weight in model.parameters]
+
+
 def hook_pairs(model: Model) -> Pairs:
     fp16, power = "PyTorch's fp16 hook", "PyTorch's PowerSGD, rank 1"
-    peers = {name: _backward(name, model) for name in (fp16, power)}
     against = {
         "Half(), no feedback": fp16,
         "LowRank(1)": power,
         "Sign()": power,
         "TopK(0.01)": power,
     }
-    return {ours: (_backward(ours, model), peers[theirs]) for ours, theirs in against.items()}
+    names = fp16, power, *against
+    passes = {name: _backward(hooked(name, _copies(model))[0], model) for name in names}
+    return {ours: (passes[ours], passes[theirs]) for ours, theirs in against.items()}
+
+
+def scatter_pairs(model: Model) -> Pairs:
+    def sharded(compressor: cc.Compressor | None, **options: bool) -> Callable[[], None]:
+        module = Weights([weight.contiguous() for weight in _copies(model)])
+        policy = MixedPrecisionPolicy(reduce_dtype=None if compressor else torch.bfloat16)
+        fully_shard(module, mp_policy=policy)
+        if compressor:
+            cc.compress_fsdp(module, compressor, **options)
+        return _backward(module, model)
+
+    peer = sharded(None)
+    return {
+        "Half(), no feedback": (sharded(cc.Half(), error_feedback=False), peer),
+        "Sign()": (sharded(cc.Sign()), peer),
+        "TopK(0.01)": (sharded(cc.TopK(0.01)), peer),
+    }
 
 
 def _sweep(title: str, pairs_of: Callable[[Model], Pairs], options: Options) -> None:
@@ -80,3 +103,8 @@ def steps(options: Options) -> None:
 def hooks(options: Options) -> None:
     title = "A backward pass under DDP, against the fp16 hook for Half and else PowerSGD's"
     on_two_ranks(_sweep, title, hook_pairs, dataclasses.replace(options, dtypes=[torch.float32]))
+
+
+def scatters(options: Options) -> None:
+    title = "A pass under FSDP2, against its own reduction in bfloat16"
+    on_two_ranks(_sweep, title, scatter_pairs, dataclasses.replace(options, dtypes=[torch.float32]))
