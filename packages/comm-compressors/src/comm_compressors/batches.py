@@ -5,6 +5,7 @@ So a step holds no copy of the whole model, and on a CPU a batch stays in the ca
 
 import collections
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -50,6 +51,8 @@ def _room(shape: torch.Size) -> int:
 class Batch:
     """The tensors in `span`. Their scratch is `flat`, `shaped`, and the values of their parts."""
 
+    buffers: "Buffers"
+
     def __init__(self, span: slice, parts: Sequence[Part]) -> None:
         self.span, self.layout = span, Layout(parts)
         self.length = sum(_room(part.shape) for part in parts)
@@ -75,6 +78,27 @@ class Batch:
         add_each(((p.values, flat) for p, flat in given if flat is not None), factor, non_finite)
 
 
+class Buffers:
+    """Lends buffers for messages. Those up to `capacity` are kept, which saves page faults."""
+
+    def __init__(self, capacity: int, device: torch.device) -> None:
+        self._capacity, self._device = capacity, device
+        self._spare: list[torch.Tensor] = []
+
+    @property
+    def nbytes(self) -> int:
+        return self._capacity * len(self._spare)
+
+    @contextlib.contextmanager
+    def lent(self, count: int, nbytes: int) -> Iterator[list[torch.Tensor]]:
+        """After the block, the buffers stay as they are until the next loan."""
+        spare, size = (self._spare, self._capacity) if nbytes <= self._capacity else ([], nbytes)
+        fresh = functools.partial(torch.empty, size, dtype=torch.uint8, device=self._device)
+        taken = [spare.pop() if spare else fresh() for _ in range(count)]
+        yield [buffer[:nbytes] for buffer in taken]
+        spare += taken
+
+
 class Batches:
     """A tensor beyond a batch's size is alone in its batch, and has scratch only during a step."""
 
@@ -93,8 +117,18 @@ class Batches:
         spans = itertools.starmap(slice, itertools.pairwise([*starts, len(parts)]))
         self.all = [Batch(span, parts[span]) for span in spans if parts]
         self._large = [batch for batch in self.all if batch.length > self._limit]
+        usual = [batch for batch in self.all if batch.length <= self._limit]
         # Views of this last from step to step, as making them takes longer than coding a bias.
-        self.scratch = _shared([b for b in self.all if b.length <= self._limit], device)
+        self.scratch = _shared(usual, device)
+        # A GPU's allocator keeps memory by itself.
+        longest = max((batch.layout.nbytes for batch in usual), default=0)
+        self.buffers = Buffers(longest if device.type == "cpu" else 0, device)
+        for batch in self.all:
+            batch.buffers = self.buffers
+
+    @property
+    def nbytes(self) -> int:
+        return self.scratch.nbytes + self.buffers.nbytes
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
@@ -111,7 +145,7 @@ class Batches:
         """Start each batch's exchange, and return what finishes them.
 
         Between its transfers, an exchange loses its scratch to others. If `bounded`, the oldest
-        are finished early, so that messages in flight take no more than four batches would.
+        are finished early, so that messages in flight take no more than two batches would.
         """
         waiting: collections.deque[tuple[Exchange[None], Wait, int]] = collections.deque()
 
@@ -130,7 +164,7 @@ class Batches:
             if wait := next(exchange := exchange_of(batch), None):
                 waiting.append((exchange, wait, batch.layout.nbytes))
                 in_flight += batch.layout.nbytes
-            while bounded and len(waiting) > 1 and in_flight > 16 * self._limit:
+            while bounded and len(waiting) > 1 and in_flight > 8 * self._limit:
                 in_flight -= finish_oldest()
         return finish
 

@@ -110,7 +110,7 @@ class CompressedSGD(cuda_tools.KernelOptimizer[Settings]):
         return self._link.bytes_sent
 
     def memory_usage(self) -> dict[str, int]:
-        scratch = {"scratch": self._plan.batches.scratch.nbytes} if self._plan else {}
+        scratch = {"scratch": self._plan.batches.nbytes} if self._plan else {}
         return super().memory_usage() | scratch
 
     def read_settings(self, group: Mapping[str, Any]) -> Settings:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from comm_compressors.batches import Batch
+from comm_compressors.batches import Batch, add_each
 from comm_compressors.codes import WHOLE, Sparsifier
 from comm_compressors.compressor import Compressor
 from comm_compressors.gossip import Gossip, Member, Plan
@@ -61,9 +61,22 @@ class DPSGD(Gossip):
         self._start(plan, self._mix)()
 
     def _mix(self, members: list[Member], batch: Batch) -> Exchange[None]:
-        senders = yield from self._share(batch, self._read(members, batch))
-        batch.layout.decode(list(senders.values()))
-        self._move(members, batch.shaped)
+        """Weights that the kernels can take are mixed in place, and the others in the scratch."""
+        places, staged, values = [member.weight for member in members], [], []
+        for index, weight in enumerate(places):
+            if weight.dtype != torch.float32 or not weight.is_contiguous() or weight.data_ptr() % 4:
+                places[index] = batch.shaped[index]
+                staged.append(members[index])
+                values.append(places[index])
+        non_finite = batch.flat.new_zeros((), dtype=torch.int64)
+        add_each(
+            zip(values, (m.weight for m in staged), strict=True), 1, non_finite, overwrite=True
+        )
+        senders = yield from self._share(batch, non_finite, sources=places)
+        batch.layout.decode(list(senders.values()), places)
+        torch.autograd.graph.increment_version(places)
+        if staged:
+            self._move(staged, values)
 
 
 class _Consensus(Gossip):
@@ -234,13 +247,12 @@ class ECD(_Estimating):
         terms = {"s": 1.0} | {f"xhat {j}": weight for j, weight in self._neighbours.items()}
         for name, weight in terms.items():
             batch.add([member.state.get(name) for member in members], weight, non_finite)
-        new = batch.flat.clone()
-        torch.lerp(before, new, t / 2, out=batch.flat)
+        if not non_finite:
+            self._move(members, batch.shaped)
+        torch.lerp(before, batch.flat, t / 2, out=batch.flat)
         del before
         senders = yield from self._share(batch, non_finite)
         self._absorb(members, batch, senders, 2 / t)
-        batch.flat.copy_(new)
-        self._move(members, batch.shaped)
 
     def _absorb(
         self, members: list[Member], batch: Batch, senders: dict[int, Sender], share: float

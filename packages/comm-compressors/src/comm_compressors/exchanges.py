@@ -29,7 +29,7 @@ def all_gather(
     link: Link, layout: Layout, on_encoded: Callable[[Sender], None] | None = None
 ) -> Exchange[torch.Tensor]:
     """Every rank decodes every message."""
-    buffer = layout.encode(_zeros(layout.parts, layout.nbytes), link.rank)
+    buffer = layout.encode(layout.blank(), link.rank)
     if on_encoded:
         on_encoded(Sender(buffer, 1, link.rank))
     buffers = yield from link.all_gather(buffer)
@@ -78,7 +78,7 @@ def _summed(
     link: Link, parts: Sequence[Part], dtype: torch.dtype, weight: float
 ) -> Exchange[torch.Tensor]:
     layout = Layout(parts)
-    buffer = layout.encode(_zeros(parts, layout.nbytes), link.rank)
+    buffer = layout.encode(layout.blank(), link.rank)
     total = yield from link.all_reduce(buffer.view(dtype))
     layout.decode([Sender(total.view(torch.uint8), weight, link.rank)])
     return checks.is_not_finite(total)

@@ -181,7 +181,7 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
     def memory_usage(self) -> dict[str, int]:
         """Return the bytes of state that this process holds for mixing, by part."""
         state = sum(tensor.nbytes for state in self._states.values() for tensor in state.values())
-        return {"gossip": state, "scratch": self._plan.batches.scratch.nbytes if self._plan else 0}
+        return {"gossip": state, "scratch": self._plan.batches.nbytes if self._plan else 0}
 
     def state_dict(self) -> StateDict:
         """Return the wrapped optimizer's state with this rank's under "gossip". Save one a rank."""
@@ -348,16 +348,22 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
         return non_finite
 
     def _share(
-        self, batch: Batch, non_finite: torch.Tensor, residuals: Sequence[Residual] = ()
+        self,
+        batch: Batch,
+        non_finite: torch.Tensor,
+        residuals: Sequence[Residual] = (),
+        sources: Sequence[torch.Tensor] = (),
     ) -> Exchange[dict[int, Sender]]:
-        """Send the scratch. Return the weighted messages of the neighbours and of this rank."""
+        """Send the scratch, or `sources`. Return the neighbours' weighted messages, and the own."""
         layout, own, neighbours = batch.layout, self._link.rank, self._neighbours
         layout.renew([self.steps] * len(layout.parts), residuals)
-        buffer = layout.encode(batch.flat.new_zeros(layout.nbytes, dtype=torch.uint8), own)
-        overflow_in(buffer).logical_or_(non_finite)
         column = self._matrices[self.steps % len(self._matrices)][:, own].tolist()
         listeners = [rank for rank, weight in enumerate(column) if weight and rank != own]
-        buffers = yield from self._link.gossip(buffer, listeners, sorted(neighbours.keys() - {own}))
+        with batch.buffers.lent(len(neighbours), layout.nbytes) as lent:
+            buffers = dict(zip(neighbours, lent, strict=True))
+            layout.encode(layout.blank(buffers[own]), own, sources)
+            overflow_in(buffers[own]).logical_or_(non_finite)
+            yield from self._link.gossip(buffers, listeners)
         if torch.stack([overflow_in(its) for its in buffers.values()]).any():
             raise FloatingPointError(
                 f"{type(self).__name__} met non-finite weights here or at a neighbour; "

@@ -98,21 +98,17 @@ class Link(Ranks):
             : len(flat)
         ]
 
-    def gossip(
-        self, buffer: torch.Tensor, targets: Sequence[int], sources: Sequence[int]
-    ) -> Exchange[dict[int, torch.Tensor]]:
-        """Return the buffers of `sources` and of this rank, by rank."""
-        received = {source: torch.empty_like(buffer) for source in sources}
-        operations = [
-            dist.P2POp(dist.isend, buffer, group=self.group, group_peer=peer) for peer in targets
-        ]
+    def gossip(self, buffers: Mapping[int, torch.Tensor], targets: Sequence[int]) -> Exchange[None]:
+        """Send this rank's buffer to the targets, and fill the other buffers from their ranks."""
+        own = buffers[self.rank]
+        operations = [dist.P2POp(dist.isend, own, group=self.group, group_peer=j) for j in targets]
         operations += (
-            dist.P2POp(dist.irecv, its, group=self.group, group_peer=peer)
-            for peer, its in received.items()
+            dist.P2POp(dist.irecv, its, group=self.group, group_peer=j)
+            for j, its in buffers.items()
+            if j != self.rank
         )
-        self.bytes_sent += len(targets) * buffer.nbytes
+        self.bytes_sent += len(targets) * own.nbytes
         yield Wait(dist.batch_isend_irecv(operations) if operations else [], True)
-        return received | {self.rank: buffer}
 
     def mean(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return the ranks' mean in float64. This is for evaluation, and is not counted."""

@@ -1,6 +1,7 @@
 """Tensors on their way into one byte buffer, and out of several."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -8,10 +9,13 @@ import torch
 import cuda_tools
 from comm_compressors.codes import RANDOM_CODECS, Fused, Sparsifier
 from comm_compressors.compressor import Compressor, Key
-from cuda_tools import Sender, Slot, checks
+from cuda_tools import Codec, Sender, Slot, checks
 
 HEADER_BYTES = 16
 """A buffer starts with an int32 that says whether its sender met a value that is not finite."""
+
+_DENSE_CODECS = Codec.WHOLE, Codec.BFLOAT16, Codec.FLOAT16
+_WORTH_SKIPPING = 1 << 16
 
 Residual = tuple[torch.Tensor, torch.Tensor]
 """The old and the new one, each with `cuda_tools.residual_values`' extra element."""
@@ -72,13 +76,36 @@ class Layout:
                 slots[index] = part.compressor.slot(part.shape.numel(), offset, part.key, ranks)
         return slots
 
-    def encode(self, buffer: torch.Tensor, rank: int) -> torch.Tensor:
-        """Fill a buffer of zeros, update the residuals, and return the buffer."""
-        jobs, overflow = [], overflow_in(buffer)
-        for part, span, slot in zip(self.parts, self.spans, self._slots_for([rank]), strict=True):
+    def blank(self, buffer: torch.Tensor | None = None) -> torch.Tensor:
+        """Return that buffer or a new one, with zeros wherever `encode` may not write."""
+        if buffer is None:
+            buffer = self.parts[0].values.new_empty(self.nbytes, dtype=torch.uint8)
+        for gap in self._gaps:
+            buffer[gap].zero_()
+        return buffer
+
+    @functools.cached_property
+    def _gaps(self) -> list[slice]:
+        gaps, start = [], 0
+        for span, slot in zip(self.spans, self._slots, strict=True):
+            if span.stop - span.start > _WORTH_SKIPPING and slot and slot.codec in _DENSE_CODECS:
+                gaps.append(slice(start, span.start))
+                start = span.stop - 2  # an odd number of halves leaves these two unused
+        return [*gaps, slice(start, None)]
+
+    def encode(
+        self, buffer: torch.Tensor, rank: int, sources: Sequence[torch.Tensor] = ()
+    ) -> torch.Tensor:
+        """Fill a blank buffer, update the residuals, and return the buffer.
+
+        For codes with kernels, contiguous `sources` may stand in for the parts' values.
+        """
+        jobs, overflow, slots = [], overflow_in(buffer), self._slots_for([rank])
+        sources = sources or [part.values for part in self.parts]
+        for part, span, slot, source in zip(self.parts, self.spans, slots, sources, strict=True):
             if slot:
                 old, new = part.residual or (None, None)
-                jobs.append((slot, part.values, old, new))
+                jobs.append((slot, source, old, new))
                 continue
             corrected, key = part.corrected(), part.key._replace(rank=rank)
             payload = part.compressor.encode(corrected.view(part.shape), key)
