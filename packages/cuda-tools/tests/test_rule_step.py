@@ -106,15 +106,18 @@ def test_one_gradient_at_the_limit_or_beyond(device, rule, bits):
     assert_matches_reference([job], device)
 
 
-def test_the_change_can_replace_the_gradient(device):
+@each_storage
+def test_the_change_can_replace_the_gradient(device, coded):
     settings = ct.RuleSettings(rules.Adam(), lr=0.5, overwrite=True)
     gradient = torch.randn(5000)
-    [expected], *_ = run([(settings, True, gradient * torch.nan, gradient[None])], device)
-    both = gradient.to(device)
-    state = ct.allocate_state(ct.rule_state_specs(settings.rule, 5000, coded=True), device)
-    ct.rule_step([(settings, [(both, both, state, 0)])], both.new_zeros((), dtype=torch.int64))
+    gradient[3000] = torch.inf
+    [expected], *_ = run([(settings, coded, gradient * torch.nan, gradient[None])], device)
+    both, non_finite = gradient.to(device), torch.tensor(0, device=device)
+    state = ct.allocate_state(ct.rule_state_specs(settings.rule, 5000, coded=coded), device)
+    ct.rule_step([(settings, [(both, both, state, 0)])], non_finite)
     assert_same(both, expected)
     assert both.isfinite().all()
+    assert non_finite == 1
 
 
 @pytest.mark.parametrize("part", ["exp_avg", "exp_avg_sq", "exp_avg_scales"])

@@ -61,24 +61,16 @@ class GradientCheck {
   decltype(size_of(Floats{})) most_{};
 };
 
-CT_INLINE bool is_ordinary(const float* gradient, int length) {
-  GradientCheck<> checks[4];
-  for (int64_t first = 0; first < length; first += kQuad) {
-#pragma GCC unroll 4
-    for (int j = 0; j < 4; ++j) checks[j].observe(load(gradient + first + j * kLanes));
-  }
-  return checks[0].passed() & checks[1].passed() & checks[2].passed() & checks[3].passed();
-}
-
-// Penalizes and repairs the gradient, in `tile`. Returns how many elements were not finite.
-CT_FLATTEN inline int64_t repair_gradient(const RuleTensor& tensor, int length, Operands& operands,
-                                          float* tile) {
+// Penalizes and repairs the gradient from `first` on, in `tile`. Returns how many elements were not
+// finite.
+CT_FLATTEN inline int64_t repair_gradient(const RuleTensor& tensor, int first, int length,
+                                          Operands& operands, float* tile) {
   const WeightRule step = tensor.step;
   const float* const gradient = operands.gradient;
   Words non_finite{};
   with_dtype(tensor.target.dtype, [&](auto tag) {
     const auto* const weights = static_cast<const decltype(tag)*>(operands.old_weights);
-    for (int i = 0; i < round_up(length, kQuad); i += kLanes) {
+    for (int i = first; i < round_up(length, kQuad); i += kLanes) {
       store(tile + i, repaired(load(gradient + i), load(weights + i), step, non_finite));
     }
   });

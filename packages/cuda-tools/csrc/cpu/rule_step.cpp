@@ -9,15 +9,20 @@ struct Scratch {
   OperandTiles tiles;
 };
 
+// With float32 state. Goes on from `first`, and stops before a quad that needs repair.
 template <class Rule, class T, bool kStochastic>
-[[gnu::noinline]] CT_FLATTEN void step_plain(const RuleTensor& tensor, const Block block,
-                                             const Operands operands) {
+[[gnu::noinline]] CT_FLATTEN int step_plain(const RuleTensor& tensor, const Block block,
+                                            const Operands operands, int64_t first, bool repaired) {
   const Rule rule = tensor.read_rule<Rule>();
   const WeightRule step = tensor.step;
   QuadStream next_weights(tensor.target, block.begin + kPlainLength);
   QuadStream next_gradient(tensor.gradient, block.begin + kPlainLength);
-  RandomVectors random(step.key, block.begin);
-  for (int64_t first = 0; first < block.length; first += kQuad) {
+  RandomVectors random(step.key, block.begin + first);
+  for (; first < block.length; first += kQuad) {
+    GradientCheck check;
+#pragma GCC unroll 4
+    for (int j = 0; j < 4; ++j) check.observe(load(operands.gradient + first + j * kLanes));
+    if (__builtin_expect(!check.passed() && !repaired, 0)) return first;
     Floats directions[4];
     Words noise[4];
 #pragma GCC unroll 4
@@ -36,30 +41,26 @@ template <class Rule, class T, bool kStochastic>
     move_pair<T, kStochastic>(operands, first, directions, step, noise);
     move_pair<T, kStochastic>(operands, first + 2 * kLanes, directions + 2, step, noise + 2);
   }
+  return block.length;
 }
 
-// Returns false, and changes nothing, if the gradient has to be repaired first.
-bool try_step(const RuleTensor& tensor, const Block& block, const Operands& operands,
-              Advance* advance, bool repaired) {
-  bool sound;
+// Returns how many of the block's elements are done, when the rest needs repair.
+int try_step(const RuleTensor& tensor, const Block& block, const Operands& operands,
+             Advance* advance, int done, bool repaired) {
   with_rule_and_storage(tensor, [&](auto rule, auto coded) {
     using Rule = decltype(rule);
-    if constexpr (coded) {
-      sound = advance_coded<Rule>(tensor, block, operands, *advance, repaired);
-    } else {
-      sound = repaired || is_ordinary(operands.gradient, block.length);
-    }
-    if (!sound) return;
     with_weight_format(tensor.target.dtype, tensor.step.stochastic, [&](auto tag, auto stochastic) {
+      using T = decltype(tag);
       using Kinds = StateKinds<Rule::kStates, Rule::kNonNegative>;
-      if constexpr (decltype(coded)::value) {
-        encode_and_move<Kinds, decltype(tag), stochastic>(tensor, block, operands, *advance);
-      } else {
-        step_plain<Rule, decltype(tag), stochastic>(tensor, block, operands);
+      if constexpr (!decltype(coded)::value) {
+        done = step_plain<Rule, T, stochastic>(tensor, block, operands, done, repaired);
+      } else if (advance_coded<Rule>(tensor, block, operands, *advance, repaired)) {
+        encode_and_move<Kinds, T, stochastic>(tensor, block, operands, *advance);
+        done = block.length;
       }
     });
   });
-  return sound;
+  return done;
 }
 
 // Returns how many gradient elements were not finite.
@@ -68,9 +69,11 @@ int64_t step_part(const RuleTensor& tensor, const Block& block, const Scratch& s
   const auto& [advance, tiles] = scratch;
   Operands operands = open_operands(tensor, block, tiles);
   int64_t non_finite = 0;
-  if (tensor.step.penalty != 0.0f || !try_step(tensor, block, operands, advance, false)) {
-    non_finite = repair_gradient(tensor, block.length, operands, tiles[tiles.kGradient]);
-    try_step(tensor, block, operands, advance, true);
+  const bool penalized = tensor.step.penalty != 0.0f;
+  const int done = penalized ? 0 : try_step(tensor, block, operands, advance, 0, false);
+  if (done < block.length) {
+    non_finite = repair_gradient(tensor, done, block.length, operands, tiles[tiles.kGradient]);
+    try_step(tensor, block, operands, advance, done, true);
   }
   close_operands(tensor, block, operands);
   return non_finite;
