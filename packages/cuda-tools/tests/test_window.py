@@ -118,7 +118,7 @@ def test_more_tensors_than_one_launch_carries(device):
 
 @pytest.mark.parametrize("form", FORMS[:2], ids=str)
 def test_all_cpu_levels_and_thread_counts_give_the_same_bits(form):
-    # Half way, rows begin to share most positions, which takes another path with AVX-512.
+    # Half way, rows begin to share most positions, which takes another path.
     data = torch.randn(40, 40_000)
     data[20:, ::128] += 100
     results = []

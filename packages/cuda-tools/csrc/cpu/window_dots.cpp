@@ -64,8 +64,9 @@ class BlockDots {
     const int32_t* const chosen = select();
     for_fetched(
         k_, [chosen](int64_t j) { return chosen[j]; }, [error](int, int i) { error[i] = T{}; });
-    if constexpr (PositionSet::kAvailable) {
-      if (block_.length <= PositionSet::kSize && dots_of_matches(chosen)) return non_finite;
+    if (PositionSet::kAtMostOneIn && k_ * PositionSet::kAtMostOneIn <= block_.length &&
+        block_.length <= PositionSet::kSize && dots_of_matches(chosen)) {
+      return non_finite;
     }
     wide_.fill(nullptr);
     for (int j = 0; j < k_; ++j) wide_.data()[chosen[j]] = tile_[chosen[j]];
@@ -123,26 +124,34 @@ class BlockDots {
   // Adds the same terms as `sparse_dots` in the same order, but for zeros. Declines if they are
   // many.
   [[gnu::noinline]] CT_FLATTEN bool dots_of_matches(const int32_t* chosen) const {
-    uint16_t bits[PositionSet::kSize / 16] = {};
-    for (int j = 0; j < k_; ++j) bits[chosen[j] / 16] |= 1 << chosen[j] % 16;
-    const PositionSet set(bits);
-    const int entries = args_.filled * k_, whole = entries / 32;
+    const PositionSet set(chosen, k_);
+    const int entries = args_.filled * k_, whole = entries / 32, most = entries / kEntriesPerMatch;
     const uint16_t* const offsets = offsets_;
     const T* const values = values_;
     uint32_t* const masks = masks_;
-    int count = 0;
-    for (int word = 0; word < whole; ++word) {
-      prefetch_line(reinterpret_cast<uintptr_t>(offsets + 32 * word) + 2048);
-      count += __builtin_popcount(masks[word] = set.contains(offsets + 32 * word));
-    }
-    masks[whole] = set.contains(offsets + 32 * whole, (1u << entries % 32) - 1);
+    uint16_t rest[32] = {};
+    memcpy(rest, offsets + 32 * whole, entries % 32 * sizeof *rest);
+    masks[whole] = set.candidates(rest) & ((1u << entries % 32) - 1);
     masks[whole + 1] = 0;
-    count += __builtin_popcount(masks[whole]);
-    if (count > entries / kEntriesPerMatch) return false;
+    int count = __builtin_popcount(masks[whole]);
+    for (int word = 0; word < whole && count <= most; ++word) {
+      prefetch_line(reinterpret_cast<uintptr_t>(offsets + 32 * word) + 2048);
+      count += __builtin_popcount(masks[word] = set.candidates(offsets + 32 * word));
+    }
+    if (count > most) return false;
 
     NoPrefetch none;
-    list_bits(masks, whole / 2 + 1, matches_, none);
-    const int32_t* const matches = matches_;
+    int32_t* const matches = matches_;
+    list_bits(masks, whole / 2 + 1, matches, none);
+    if (!PositionSet::kExact) {
+      const auto fetch = [&](int64_t j) {
+        return std::pair(matches[j], set.contains(offsets[matches[j]]));
+      };
+      for_fetched(std::exchange(count, 0), fetch, [&](int64_t, auto candidate) {
+        matches[count] = candidate.first;
+        count += candidate.second;
+      });
+    }
     for (int j = 0; j < count; ++j) prefetch_line(reinterpret_cast<uintptr_t>(values + matches[j]));
     for (int j = 0; j < count; ++j) {
       const uint32_t entry = matches[j];
