@@ -140,6 +140,27 @@ def test_gossip_keeps_what_was_done_to_the_weights_between_steps(method):
     assert weight.abs().max() < 0.6
 
 
+def test_kept_buffers_fit_their_messages_and_are_counted():
+    first, *others = (torch.nn.Parameter(torch.zeros(192)) for _ in range(9))
+    inner = torch.optim.SGD([{"params": first, "min_size": 999}, {"params": others}])
+    optimizer = cc.Choco(inner, compressor=cc.TopK(k=2), topology="ring", min_size=0)
+    with gossip_cases.small_batches():
+        for _ in range(3):
+            optimizer.step()
+    assert optimizer.memory_usage()["scratch"] == 4 * 192 + (16 + 4 * 192) + 8 * (16 + 16)
+
+
+def test_ecd_keeps_weights_whose_mean_overflows():
+    weight = torch.nn.Parameter(torch.full((1,), 3e38))
+    optimizer = cc.ECD(torch.optim.SGD([weight], 1), compressor=cc.Half(), topology="ring")
+    optimizer.step()
+    weight.detach().zero_()
+    weight.grad = torch.full((1,), -3e38)
+    with pytest.raises(FloatingPointError, match="non-finite weights"):
+        optimizer.step()
+    assert weight == 3e38
+
+
 def test_gossip_keeps_the_largest_weights(real_device, dtype):
     values = torch.tensor([1, torch.finfo(dtype).min], dtype=dtype, device=real_device)
     weight = torch.nn.Parameter(values.clone())

@@ -10,6 +10,9 @@ import torch
 from safetensors import safe_open
 
 import comm_compressors as cc
+from comm_compressors.codes import WHOLE
+from comm_compressors.compressor import Key
+from comm_compressors.parts import Layout, Part
 from support.data import PATTERNS, assert_same, distance
 from support.optimizers import make_model
 
@@ -160,3 +163,11 @@ def test_named_topologies():
     [ring] = cc.mixing_matrices("ring", 8)
     assert cc.spectral_gap(ring) == pytest.approx(2 / 3 * (1 - math.cos(math.pi / 4)))
     assert torch.linalg.multi_dot(cc.mixing_matrices("one-peer-exp", 8)).eq(1 / 8).all()
+
+
+@pytest.mark.parametrize("code", [WHOLE, cc.Half(), cc.Sign(), cc.QSGD(3), cc.TopK(0.5)], ids=repr)
+def test_a_used_buffer_leaves_nothing_in_the_next_message(real_device, code):
+    values = [torch.randn(length, device=real_device) for length in (3, 40_001, 40_000, 5, 33_333)]
+    layout = Layout([Part(code, each.shape, each, Key()) for each in values])
+    used = torch.full((layout.nbytes,), 255, dtype=torch.uint8, device=real_device)
+    assert_same(layout.encode(layout.blank(used), 0), layout.encode(torch.zeros_like(used), 0))

@@ -83,16 +83,17 @@ class Buffers:
 
     def __init__(self, capacity: int, device: torch.device) -> None:
         self._capacity, self._device = capacity, device
-        self._spare: list[torch.Tensor] = []
-
-    @property
-    def nbytes(self) -> int:
-        return self._capacity * len(self._spare)
+        self._spare: dict[int, list[torch.Tensor]] = collections.defaultdict(list)
+        self.nbytes = 0
 
     @contextlib.contextmanager
     def lent(self, count: int, nbytes: int) -> Iterator[list[torch.Tensor]]:
         """After the block, the buffers stay as they are until the next loan."""
-        spare, size = (self._spare, self._capacity) if nbytes <= self._capacity else ([], nbytes)
+        size, spare = nbytes, []
+        if nbytes <= self._capacity:
+            size = min(1 << (nbytes - 1).bit_length(), self._capacity)  # so that batches share
+            spare = self._spare[size]
+            self.nbytes += max(count - len(spare), 0) * size
         fresh = functools.partial(torch.empty, size, dtype=torch.uint8, device=self._device)
         taken = [spare.pop() if spare else fresh() for _ in range(count)]
         yield [buffer[:nbytes] for buffer in taken]

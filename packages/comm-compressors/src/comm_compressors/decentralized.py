@@ -247,7 +247,7 @@ class ECD(_Estimating):
         terms = {"s": 1.0} | {f"xhat {j}": weight for j, weight in self._neighbours.items()}
         for name, weight in terms.items():
             batch.add([member.state.get(name) for member in members], weight, non_finite)
-        if not non_finite:
+        if not non_finite and checks.all_finite(*batch.shaped):
             self._move(members, batch.shaped)
         torch.lerp(before, batch.flat, t / 2, out=batch.flat)
         del before
