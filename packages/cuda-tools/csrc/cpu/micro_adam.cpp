@@ -168,17 +168,16 @@ class BlockStep {
     const MicroAdamRule rule = tensor_.rule;
     const int32_t* const positions = moments_.positions();
     const uint32_t start = block_.begin;
-    with_weight_format(tensor_.weight.dtype, tensor_.rule.stochastic,
-                       [&](auto tag, auto stochastic) {
-                         using W = decltype(tag);
-                         W* const weights = open_block<W>(tensor_.weight, block_, staging_);
-                         moments_.write(weights, prefetch_, [&](int64_t entry, Floats update) {
-                           const Words places = load_raw<Words>(positions + entry) + start;
-                           return next_weight<W, stochastic, Floats>(
-                               gather(weights, positions + entry), update, nullptr, places, rule);
-                         });
-                         close_block(tensor_.weight, block_, weights);
-                       });
+    with_weight_format(tensor_.weight.dtype, rule.stochastic, [&](auto tag, auto stochastic) {
+      using W = decltype(tag);
+      W* const weights = open_block<W>(tensor_.weight, block_, staging_);
+      moments_.write(weights, prefetch_, [&](int64_t entry, Floats update) {
+        const Words places = load_raw<Words>(positions + entry) + start;
+        return next_weight<W, stochastic, Floats>(gather(weights, positions + entry), update,
+                                                  nullptr, places, rule);
+      });
+      close_block(tensor_.weight, block_, weights);
+    });
   }
 
   [[gnu::noinline]] CT_FLATTEN void move_weights() {
@@ -187,27 +186,26 @@ class BlockStep {
     const bool tallied = tensor_.statistics;
     const Words start = lane_numbers() + static_cast<uint32_t>(block_.begin);
     Floats sums[kStatistics] = {};
-    with_weight_format(
-        tensor_.weight.dtype, tensor_.rule.stochastic, [&](auto tag, auto stochastic) {
-          using W = decltype(tag);
-          W* const weights = open_block<W>(tensor_.weight, block_, staging_);
-          const auto move = [&](int i, auto count) {
-            Floats update = load(updates + i);
-            CodedError<Floats> error;
-            if constexpr (kErrorTiles) {
-              error = {load(exact + i), load(levels + i)};
-              update = error.added_to(update, rule);
-              if (tallied)
-                error.tally(update, first_lanes(splat<Floats>(1), count, Floats{}), rule, sums);
-            }
-            store(weights + i,
-                  next_weight<W, stochastic>(load(weights + i, count), update,
-                                             kErrorTiles ? &error : nullptr, start + i, rule),
-                  count);
-          };
-          for_vectors(0, block_.length, move);
-          close_block(tensor_.weight, block_, weights);
-        });
+    with_weight_format(tensor_.weight.dtype, rule.stochastic, [&](auto tag, auto stochastic) {
+      using W = decltype(tag);
+      W* const weights = open_block<W>(tensor_.weight, block_, staging_);
+      const auto move = [&](int i, auto count) {
+        Floats update = load(updates + i);
+        CodedError<Floats> error;
+        if constexpr (kErrorTiles) {
+          error = {load(exact + i), load(levels + i)};
+          update = error.added_to(update, rule);
+          if (tallied)
+            error.tally(update, first_lanes(splat<Floats>(1), count, Floats{}), rule, sums);
+        }
+        store(weights + i,
+              next_weight<W, stochastic>(load(weights + i, count), update,
+                                         kErrorTiles ? &error : nullptr, start + i, rule),
+              count);
+      };
+      for_vectors(0, block_.length, move);
+      close_block(tensor_.weight, block_, weights);
+    });
     if (kErrorTiles && tallied) {
       sums[kGradientSquares] = gradient_squares_;
       float* const statistics = tensor_.statistics + block_.index * kStatistics;

@@ -206,39 +206,37 @@ class BlockStep {
     const MicroAdamRule& rule = tensor_.rule;
     const bool tallied = kErrorTiles && tensor_.statistics;
     float sums[kStatistics] = {gradient_squares_};
-    with_weight_format(
-        tensor_.weight.dtype, tensor_.rule.stochastic, [&](auto tag, auto stochastic) {
-          using W = decltype(tag);
-          with_pack_width<W, kUsual>(tensor_.weight, block_, [&](auto width) {
-            constexpr int kWidth = decltype(width)::value;
-            using Weights = Stored<W, kWidth>;
-            for_packs<kWidth, kWidth == 1   ? 1
-                              : kErrorTiles ? 2
-                                            : 4>(
-                block_.length,
-                [&](int i) { return Weights::load(tensor_.weight, block_.begin + i); },
-                [&](int i, const Weights& weights) {
-                  Pack<kWidth> pack = update_.load<kWidth>(i), exact, levels;
-                  if constexpr (kErrorTiles) {
-                    exact = error_.load<kWidth>(i), levels = levels_.load<kWidth>(i);
-                  }
+    with_weight_format(tensor_.weight.dtype, rule.stochastic, [&](auto tag, auto stochastic) {
+      using W = decltype(tag);
+      with_pack_width<W, kUsual>(tensor_.weight, block_, [&](auto width) {
+        constexpr int kWidth = decltype(width)::value;
+        using Weights = Stored<W, kWidth>;
+        for_packs<kWidth, kWidth == 1   ? 1
+                          : kErrorTiles ? 2
+                                        : 4>(
+            block_.length, [&](int i) { return Weights::load(tensor_.weight, block_.begin + i); },
+            [&](int i, const Weights& weights) {
+              Pack<kWidth> pack = update_.load<kWidth>(i), exact, levels;
+              if constexpr (kErrorTiles) {
+                exact = error_.load<kWidth>(i), levels = levels_.load<kWidth>(i);
+              }
 #pragma unroll
-                  for (int j = 0; j < kWidth; ++j) {
-                    float update = pack.lane[j];
-                    CodedError<float> error;
-                    if constexpr (kErrorTiles) {
-                      error = {exact.lane[j], levels.lane[j]};
-                      update = error.added_to(update, rule);
-                      if (tallied) error.tally(update, 1.0f, rule, sums);
-                    }
-                    pack.lane[j] = next_weight<W, decltype(stochastic)::value>(
-                        weights[j], update, kErrorTiles ? &error : nullptr,
-                        static_cast<uint32_t>(block_.begin) + i + j, rule);
-                  }
-                  Weights::store(tensor_.weight, block_.begin + i, pack);
-                });
-          });
-        });
+              for (int j = 0; j < kWidth; ++j) {
+                float update = pack.lane[j];
+                CodedError<float> error;
+                if constexpr (kErrorTiles) {
+                  error = {exact.lane[j], levels.lane[j]};
+                  update = error.added_to(update, rule);
+                  if (tallied) error.tally(update, 1.0f, rule, sums);
+                }
+                pack.lane[j] = next_weight<W, decltype(stochastic)::value>(
+                    weights[j], update, kErrorTiles ? &error : nullptr,
+                    static_cast<uint32_t>(block_.begin) + i + j, rule);
+              }
+              Weights::store(tensor_.weight, block_.begin + i, pack);
+            });
+      });
+    });
     if (tallied) report(sums);
   }
 
