@@ -27,6 +27,20 @@ def assert_same_on_all_ranks(value):
     assert_same(gathered[1:], gathered[:-1])
 
 
+def wholes(tensors):
+    """Gather DTensors that are sharded by rows. On gloo, `full_tensor` can corrupt the heap."""
+    tensors = list(tensors)
+    meshes = [t.device_mesh for t in tensors if isinstance(t, DTensor)]
+    if not meshes:
+        return tensors
+    group = meshes[0].get_group(meshes[0].ndim - 1)
+    everyones = [None] * group.size()
+    own = [cuda_tools.sharding.local(t).detach().clone() for t in tensors]
+    dist.all_gather_object(everyones, own, group)
+    pieces = zip(tensors, *everyones, strict=True)
+    return [torch.cat(rows) if isinstance(t, DTensor) else t for t, *rows in pieces]
+
+
 def for_each_optimizer(case, *args):
     """Starting ranks takes seconds, so one start serves all optimizers."""
     for name in OPTIMIZERS:
@@ -127,7 +141,7 @@ def fsdp_resume(name, folder, mesh_shape):
         restore(resumed_model, resumed)
         train(resumed_model, resumed, own_batches(6, 10))
         assert_same(shards(resumed_model), shards(model))
-    assert_same_on_all_ranks([weight.full_tensor() for weight in model.parameters()])
+    assert_same_on_all_ranks(wholes(model.parameters()))
 
     with pytest.raises(cuda_tools.CheckpointError, match="but this rank holds shard"):
         optimizer.load_state_dict(from_file(dist.get_rank() ^ 1))

@@ -19,7 +19,7 @@ import comm_compressors as cc
 import cuda_tools
 from support import gossip_cases
 from support.data import assert_same, distance, through_a_file
-from support.distributed_cases import assert_same_on_all_ranks
+from support.distributed_cases import assert_same_on_all_ranks, wholes
 from support.optimizers import make_model, train
 
 
@@ -72,9 +72,7 @@ class Net(nn.Module):
 
 def gradients(model):
     tensors = (torch.zeros_like(w) if w.grad is None else w.grad for w in model.parameters())
-    return parameters_to_vector(
-        t.full_tensor() if hasattr(t, "full_tensor") else t for t in tensors
-    )
+    return parameters_to_vector(wholes(tensors))
 
 
 class Job:

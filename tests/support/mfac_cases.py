@@ -10,16 +10,14 @@ from torch.nn.utils import parameters_to_vector
 import cuda_tools
 from sparse_mfac import DenseMFAC, SparseMFAC
 from support.data import distance
-from support.distributed_cases import assert_same_on_all_ranks
+from support.distributed_cases import assert_same_on_all_ranks, wholes
 from support.optimizers import loss_of, make_model, train
 
 OPTIONS = {"lr": 0.02, "m": 6, "damp": 1e-6}
 
 
 def whole(tensors):
-    return parameters_to_vector(
-        t.full_tensor() if cuda_tools.sharding.is_distributed(t) else t for t in tensors
-    )
+    return parameters_to_vector(wholes(tensors))
 
 
 def equals_one_process(make, partly):

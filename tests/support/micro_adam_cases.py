@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import micro_adam as ma
 from support.data import assert_same
-from support.distributed_cases import assert_same_on_all_ranks, own_batches, sharded, shards
+from support.distributed_cases import assert_same_on_all_ranks, own_batches, sharded, shards, wholes
 from support.optimizers import PER_PARAMETER, loss_of, make_model, random_gradients, train
 
 
@@ -37,7 +37,7 @@ def galore_on_shards_equals_one_process():
                 part.grad = distribute_tensor(weight.grad, mesh, [Shard(0)])
             for optimizer in optimizers:
                 optimizer.step()
-        torch.testing.assert_close([p.full_tensor() for p in parts], whole, rtol=0, atol=1e-4)
+        torch.testing.assert_close(wholes(parts), whole, rtol=0, atol=1e-4)
 
     columns = torch.nn.Parameter(distribute_tensor(torch.ones(4, 4), mesh, [Shard(1)]))
     with pytest.raises(ValueError, match="sharded once by rows"):
