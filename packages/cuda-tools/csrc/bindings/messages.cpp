@@ -6,8 +6,11 @@ namespace {
 constexpr int64_t kLongestTensor = INT32_MAX - 2 * kMessageTile;
 
 // `slot` is a Slot. Returns its offset in words, after checking that it lies in the buffer.
-int64_t read_slot(const Call& call, nb::handle slot, int64_t length, int64_t buffer_bytes,
+int64_t read_slot(const Call& call, nb::handle given, int64_t length, int64_t buffer_bytes,
                   int64_t noise_rows, int64_t& tiles, Coding& coding) {
+  // Indexing a named tuple as a sequence takes a detour through Python.
+  const auto slot = read<nb::tuple>(given, "a slot");
+  require(slot.size() == 6, "a slot must have 6 fields, not ", slot.size());
   const auto codec = read<int64_t>(slot[0], "codec"), size = read<int64_t>(slot[1], "size");
   require(codec >= 0 && codec <= int64_t(Codec::float16), "there is no codec ", codec);
   require(length >= 1 && length <= kLongestTensor, "a message must have from 1 to ", kLongestTensor,
@@ -22,8 +25,8 @@ int64_t read_slot(const Call& call, nb::handle slot, int64_t length, int64_t buf
   coding.length = length;
   coding.end = tiles += coding.tiles();
   coding.key = read<uint64_t>(slot[4], "key");
-  if (const nb::object given = slot[5]; !given.is_none()) {
-    const Tensor noise = call.tensor(given, "noise");
+  if (!slot[5].is_none()) {
+    const Tensor noise = call.tensor(slot[5], "noise");
     if (coding.sparse()) coding.noise = noise.array<int32_t>(noise_rows * size);
     if (!coding.sparse()) coding.noise = noise.array<float>(length);
   }

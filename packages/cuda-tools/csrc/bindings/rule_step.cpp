@@ -86,6 +86,7 @@ void rule_step(nb::tuple options, nb::list groups, nb::handle non_finite) {
   for (nb::handle pair : groups) {
     Group group(pair[0]);
     const nb::object items = pair[1];
+    if (tensors.empty()) tensors.reserve(nb::len(items));
     for (nb::handle item : items) {
       const RuleTensor tensor = group.describe(call, Item(call, item, step_key));
       if (tensor.length > 0) tensors.push_back(tensor);

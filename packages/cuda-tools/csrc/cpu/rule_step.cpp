@@ -82,7 +82,9 @@ int64_t step_part(const RuleTensor& tensor, const Block& block, const Scratch& s
 // A ragged end goes through tiles, so it is kept as short as the code allows.
 int64_t step_block(const RuleTensor& tensor, int64_t index, const Scratch& scratch) {
   const Block block = Tiling::of(tensor.length, block_length(tensor)).block(index);
-  const int end = block.length % kQuad ? block.length % kCode8Block : 0, body = block.length - end;
+  const int rest = block.length % kQuad,
+            end = rest && tensor.coded() ? block.length % kCode8Block : rest;
+  const int body = block.length - end;
   return step_part(tensor, {index, block.begin, body}, scratch) +
          step_part(tensor, {index, block.begin + body, end}, scratch);
 }
