@@ -18,11 +18,11 @@ def packed(flags: torch.Tensor) -> torch.Tensor:
 
 
 class Vector:
-    """Float32 zeros for all weights, flat and by tensor."""
+    """Zeros for all weights, flat and by tensor."""
 
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: Weights, dtype: torch.dtype = torch.float32) -> None:
         lengths = [weight.numel() for weight in weights]
-        self.flat = torch.zeros(sum(lengths) + -sum(lengths) % 8)
+        self.flat = torch.zeros(sum(lengths) + -sum(lengths) % 8, dtype=dtype)
         self.parts = self.flat[: sum(lengths)].split(lengths)
         self.shaped = [part.view(w.shape) for part, w in zip(self.parts, weights, strict=True)]
 
@@ -77,9 +77,14 @@ def _swapped(message: torch.Tensor, theirs: torch.Tensor | None = None) -> torch
 
 
 class Method:
-    def __init__(self, weights: Weights, code: type[Signs | Largest] = Signs) -> None:
+    def __init__(
+        self,
+        weights: Weights,
+        code: type[Signs | Largest] = Signs,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
         self.weights, self.code = weights, code(weights)
-        self.x, self.first, self.second = (Vector(weights) for _ in range(3))
+        self.x, self.first, self.second = (Vector(weights, dtype) for _ in range(3))
         self.steps = 0
 
     @functools.cached_property

@@ -37,7 +37,7 @@ def step_pairs(model: Model) -> Pairs:
             cc.DGC(weights, compressor=cc.TopK(0.01), **sgd).step,
             Method(weights, Largest).error_feedback,
         ),
-        "DPSGD": (gossip(cc.DPSGD), Method(weights).dpsgd),
+        "DPSGD": (gossip(cc.DPSGD), Method(weights, dtype=weights[0].dtype).dpsgd),
         "Choco": (gossip(cc.Choco, **signs), Method(weights).choco),
         "DeepSqueeze": (gossip(cc.DeepSqueeze, **signs), Method(weights).deep_squeeze),
         "DCD": (gossip(cc.DCD, compressor=cc.Half()), Method(weights).dcd),

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import math
 from unittest import mock
@@ -17,7 +18,7 @@ import cuda_tools
 from micro_adam import AdamW8bit
 from support.data import assert_same, distance, through_a_file
 from support.distributed_cases import assert_same_on_all_ranks, own_batches
-from support.optimizers import loss_of, make_model, train
+from support.optimizers import loss_of, make_model, random_gradients, train
 
 GOSSIP = {"choco": cc.Choco, "deepsqueeze": cc.DeepSqueeze, "dcd": cc.DCD, "ecd": cc.ECD}
 
@@ -173,6 +174,40 @@ def batches_do_not_change_results():
         assert_same(*results)
 
 
+def joining_does_not_change_results():
+    makers = METHODS | {"dcd_half": around(cc.DCD, compressor=cc.Half())}
+    for (name, make), dtype in itertools.product(makers.items(), (torch.float32, torch.bfloat16)):
+        results = []
+        for limit in 0, 1 << 20:
+            weights = [
+                torch.nn.Parameter(torch.linspace(-1, 1, length, dtype=dtype))
+                for length in (3, 49, 0, 101, 333, 5, 5)
+            ]
+            with mock.patch("comm_compressors.batches._WORTH_JOINING", limit):
+                optimizer = make(weights)
+                for step in range(4):
+                    weights[1].requires_grad_(step != 1)
+                    random_gradients(weights, 4 * step + dist.get_rank())
+                    optimizer.step()
+                saved = optimizer.state_dict()
+            results.append((weights, saved.get("gossip", saved)["state"], optimizer.bytes_sent))
+        (*apart, padded), (*joined, sent) = results
+        assert_same(joined, apart)
+        assert sent < padded or name == "deep_squeeze", name
+
+
+def dpsgd_sends_weights_in_their_own_width():
+    for dtype in torch.float32, torch.bfloat16, torch.float16:
+        weight = torch.nn.Parameter(torch.full((5000,), 2.0**-20 * dist.get_rank(), dtype=dtype))
+        optimizer = around(cc.DPSGD, topology="complete")([weight])
+        optimizer.step()
+        assert weight.eq(2.0**-20 * 1.5).all()
+        assert optimizer.bytes_sent == 3 * (16 + weight.nbytes)
+    weight.data = weight.data.float() if dist.get_rank() else weight.data
+    with pytest.raises(ValueError, match="the code of tensor 0 is"):
+        around(cc.DPSGD)([weight]).step()
+
+
 def divergence_stops_at_the_neighbours():
     for kind in GOSSIP.values():
         model, rank = make_model(), dist.get_rank()
@@ -302,6 +337,8 @@ def all_cases(path):
     replay(path)
     each_method_learns_and_resumes()
     batches_do_not_change_results()
+    joining_does_not_change_results()
+    dpsgd_sends_weights_in_their_own_width()
     divergence_stops_at_the_neighbours()
     divergence_by_itself_is_an_error()
     mixing_keeps_the_mean_and_converges()

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import pickle
 import weakref
 from fractions import Fraction
 
@@ -198,3 +199,23 @@ def test_loading_frees_the_old_residuals():
     old = weakref.ref(optimizer.state[model[0].weight]["residual"])
     optimizer.load_state_dict(optimizer.state_dict())
     assert old() is None
+
+
+def test_a_pickle_holds_each_joined_state_once():
+    weights = [torch.nn.Parameter(torch.zeros(1000)) for _ in range(50)]
+    optimizer = gossip_cases.around(cc.DCD, compressor=cc.Half())(weights)
+    optimizer.step()
+    for pickled in optimizer, optimizer.state_dict():
+        assert len(pickle.dumps(pickled)) < 4 * 50 * weights[0].nbytes
+
+
+def test_ecd_follows_a_new_min_size():
+    weight = torch.nn.Parameter(torch.randn(200))
+    optimizer = gossip_cases.METHODS["ecd_sparse"]([weight])
+    optimizer.step()
+    optimizer.param_groups[0]["min_size"] = 999
+    before = weight.detach().clone()
+    for _ in range(3):
+        optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
+    torch.testing.assert_close(weight.detach(), before)

@@ -1,17 +1,20 @@
 """A model's tensors in batches, which take turns in one float32 scratch.
 
 So a step holds no copy of the whole model, and on a CPU a batch stays in the cache between passes.
+Small neighbours whose code treats each element alone are joined, and then cost as one tensor does.
 """
 
 import collections
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
 import cuda_tools
+from comm_compressors.codes import BareSign, Half, Whole
 from comm_compressors.compressor import Compressor, Key
 from comm_compressors.link import Exchange, Wait, run
 from comm_compressors.parts import Layout, Part, Targets
@@ -20,7 +23,23 @@ from cuda_tools import RuleSettings
 DESCENT = cuda_tools.rules.Descent()
 
 _CPU_BATCH, _GPU_BATCH = 1 << 22, 1 << 24
-_ALIGNMENT = 16
+_ALIGNMENT, _WORTH_JOINING = 16, 4096
+
+
+class Described(NamedTuple):
+    """Tensors can be joined only within a `family`. One that has a residual has none."""
+
+    compressor: Compressor
+    shape: torch.Size
+    key: Key
+    family: Hashable | None
+
+    @property
+    def kin(self) -> Hashable | None:
+        """What it has in common with those that it can join."""
+        small = self.family is not None and self.shape.numel() < _WORTH_JOINING
+        elementwise = type(self.compressor) in (Whole, Half, BareSign)
+        return (self.family, id(self.compressor)) if small and elementwise else None
 
 
 def one_device(owner: str, parameters: Iterable[torch.Tensor]) -> torch.device:
@@ -31,15 +50,15 @@ def one_device(owner: str, parameters: Iterable[torch.Tensor]) -> torch.device:
 
 
 def add_each(
-    pairs: Iterable[tuple[torch.Tensor, torch.Tensor]],
+    targets: Iterable[torch.Tensor],
+    sources: Iterable[torch.Tensor],
     factor: float,
     non_finite: torch.Tensor,
     *,
     overwrite: bool = False,
 ) -> None:
-    """Add each second tensor to the first. Non-finite elements are counted, and taken as zero."""
-    unused = {"step": 0}
-    items = [(target, source, unused, 0) for target, source in pairs]
+    """Add each source to its target. Non-finite elements are counted, and taken as zero."""
+    items = list(zip(targets, sources, itertools.repeat({"step": 0}), itertools.repeat(0)))
     settings = RuleSettings(DESCENT, -factor, overwrite=overwrite, clamp=False)
     cuda_tools.rule_step([(settings, items)], non_finite)
 
@@ -49,21 +68,34 @@ def _room(shape: torch.Size) -> int:
 
 
 class Batch:
-    """The tensors in `span`. Their scratch is `flat`, `shaped`, and the values of their parts."""
+    """The tensors in `span`. Their scratch is `flat`, `shaped`, and the values of the parts.
+
+    `joined` says, for each part, which of the batch's tensors it holds.
+    """
 
     buffers: "Buffers"
+    shaped: list[torch.Tensor]
 
-    def __init__(self, span: slice, parts: Sequence[Part]) -> None:
-        self.span, self.layout = span, Layout(parts)
-        self.length = sum(_room(part.shape) for part in parts)
+    def __init__(self, span: slice, tensors: Sequence[Described]) -> None:
+        self.span, self._shapes = span, [tensor.shape for tensor in tensors]
+        kins = [tensor.kin for tensor in tensors]
+        starts = [i for i, kin in enumerate(kins) if not (i and kin and kin == kins[i - 1])]
+        self.joined, parts = _between(starts, len(tensors)), []
+        for some in self.joined:
+            (compressor, shape, key, _), *others = tensors[some]
+            if others:
+                shape = torch.Size([sum(each.numel() for each in self._shapes[some])])
+            parts.append(Part(compressor, shape, torch.empty(0), key))
+        self.layout, self.length = Layout(parts), sum(_room(part.shape) for part in parts)
         self.detach()
 
     def attach(self, scratch: torch.Tensor) -> None:
-        self.flat, start = scratch[: self.length], 0
-        for part in self.layout.parts:
+        self.flat, self.shaped, start = scratch[: self.length], [], 0
+        for part, some in zip(self.layout.parts, self.joined, strict=True):
             part.values = scratch[start : start + part.shape.numel()]
+            flats = part.values.split([shape.numel() for shape in self._shapes[some]])
+            self.shaped += map(torch.Tensor.view, flats, self._shapes[some])
             start += _room(part.shape)
-        self.shaped = [part.values.view(part.shape) for part in self.layout.parts]
 
     def detach(self) -> None:
         self.flat, self.shaped = torch.empty(0), []
@@ -71,11 +103,16 @@ class Batch:
             part.values = self.flat
 
     def read(self, tensors: Sequence[torch.Tensor], non_finite: torch.Tensor) -> None:
-        add_each(zip(self.shaped, tensors, strict=True), 1, non_finite, overwrite=True)
+        add_each(self.shaped, tensors, 1, non_finite, overwrite=True)
 
     def add(self, flats: Targets, factor: float, non_finite: torch.Tensor) -> None:
         given = zip(self.layout.parts, flats, strict=True)
-        add_each(((p.values, flat) for p, flat in given if flat is not None), factor, non_finite)
+        values = [part.values for part, flat in given if flat is not None]
+        add_each(values, (flat for flat in flats if flat is not None), factor, non_finite)
+
+
+def _between(starts: Sequence[int], end: int) -> list[slice]:
+    return list(itertools.starmap(slice, itertools.pairwise([*starts, end])))
 
 
 class Buffers:
@@ -103,20 +140,15 @@ class Buffers:
 class Batches:
     """A tensor beyond a batch's size is alone in its batch, and has scratch only during a step."""
 
-    def __init__(
-        self, described: Iterable[tuple[Compressor, torch.Size, Key]], device: torch.device
-    ) -> None:
+    def __init__(self, tensors: Sequence[Described], device: torch.device) -> None:
         self._limit = _CPU_BATCH if device.type == "cpu" else _GPU_BATCH
-        unset = torch.empty(0)
-        parts = [Part(compressor, shape, unset, key) for compressor, shape, key in described]
-        starts, filled = [0], 0
-        for index, part in enumerate(parts):
-            if filled and filled + _room(part.shape) > self._limit:
+        starts, filled = [], 0
+        for index, tensor in enumerate(tensors):
+            if not index or filled + _room(tensor.shape) > self._limit:
                 starts.append(index)
                 filled = 0
-            filled += _room(part.shape)
-        spans = itertools.starmap(slice, itertools.pairwise([*starts, len(parts)]))
-        self.all = [Batch(span, parts[span]) for span in spans if parts]
+            filled += _room(tensor.shape)
+        self.all = [Batch(span, tensors[span]) for span in _between(starts, len(tensors))]
         self._large = [batch for batch in self.all if batch.length > self._limit]
         usual = [batch for batch in self.all if batch.length <= self._limit]
         # Views of this last from step to step, as making them takes longer than coding a bias.

@@ -8,12 +8,14 @@ from torch.optim.optimizer import ParamsT
 
 from comm_compressors.codes import (
     QSGD,
+    WHOLE,
     BareSign,
     Sign,
     Sparsifier,
 )
-from comm_compressors.compressed_sgd import CompressedSGD, Run, Settings
+from comm_compressors.compressed_sgd import CompressedSGD, Settings
 from comm_compressors.compressor import Compressor
+from comm_compressors.parts import Part
 from cuda_tools import checks
 
 _WARMUP_DENSITIES = 0.25, 0.0625, 0.015625, 0.004, 0.001
@@ -56,13 +58,12 @@ class SignSGD(CompressedSGD):
         vote = checks.flag("majority_vote", group["majority_vote"])
         return super().read_settings(group)._replace(majority_vote=vote)
 
-    def _after_averaging(self, run: Run) -> None:
-        for mean in run.values:
-            if mean.numel() < run.settings.min_size:
-                mean.sign_()
-            elif run.settings.majority_vote:
-                # Shares of 1 / ranks need not cancel exactly, and a tie must give zero.
-                mean.mul_(self._link.size).round_().sign_()
+    def _after_averaging(self, settings: Settings, part: Part) -> None:
+        if part.compressor is WHOLE:
+            part.values.sign_()
+        elif settings.majority_vote:
+            # Shares of 1 / ranks need not cancel exactly, and a tie must give zero.
+            part.values.mul_(self._link.size).round_().sign_()
 
 
 class DGC(CompressedSGD):

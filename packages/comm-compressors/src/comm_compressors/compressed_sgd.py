@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 
 import cuda_tools
 from comm_compressors import exchanges
-from comm_compressors.batches import DESCENT, Batch, Batches, add_each, one_device
+from comm_compressors.batches import DESCENT, Batch, Batches, Described, add_each, one_device
 from comm_compressors.codes import (
     WHOLE,
     Fused,
@@ -23,7 +22,7 @@ from comm_compressors.codes import (
 )
 from comm_compressors.compressor import Compressor, Key
 from comm_compressors.link import Exchange, Link
-from comm_compressors.parts import overflow_in
+from comm_compressors.parts import Part, overflow_in
 from cuda_tools import Item, RuleSettings, Sender, State, TensorSpec, Work, checks, sharding
 
 
@@ -47,11 +46,22 @@ class Settings(NamedTuple):
 
 
 class Run(NamedTuple):
-    """One group's tensors in a batch, and their scratch."""
+    """One group's tensors in a batch. `values` is their scratch, and `steps` those before this."""
 
     settings: Settings
-    items: list[Item]
     values: list[torch.Tensor]
+    weights: Sequence[torch.Tensor]
+    gradients: Sequence[torch.Tensor]
+    states: Sequence[State]
+    numbers: Sequence[int]
+    steps: Sequence[int]
+
+    def move(self) -> tuple[RuleSettings, list[Item]]:
+        """Descend along the scratch, with stand-ins for the states, which have counted the step."""
+        stand_ins = {step: {"step": step} for step in set(self.steps)}
+        counters = map(stand_ins.__getitem__, self.steps)
+        items = zip(self.weights, self.values, counters, self.numbers, strict=True)
+        return self.settings.descent, list(items)
 
 
 class _Plan(NamedTuple):
@@ -185,20 +195,26 @@ class CompressedSGD(cuda_tools.KernelOptimizer[Settings]):
     def _coder(self, settings: Settings, step: int) -> Compressor:
         return self.compressor.resolved(contractive=self._feedback)
 
-    def _after_averaging(self, run: Run) -> None:
+    def _after_averaging(self, settings: Settings, part: Part) -> None:
         pass
 
     def apply(self, work: list[Work[Settings]], non_finite: torch.Tensor) -> None:
-        entries = [(part.settings, item) for part in work for item in part.items if item[0].numel()]
-        steps = sorted({item[2]["step"] for _, item in entries})
+        items: list[Item] = []
+        settings: list[Settings] = []
+        for part in work:
+            items += [item for item in part.items if item[0].numel()]
+            settings += [part.settings] * (len(items) - len(settings))
+        steps = sorted({item[2]["step"] for item in items})
         plan = self._planned(work, max(steps, default=0), non_finite.device)
         summary = plan.summary, steps
         self._link.confirm_agreement(plan.described | {"steps": steps}, non_finite.device, summary)
-        for _, (weight, _, state, _) in entries if 0 in steps else ():
+        for weight, _, state, _ in items if 0 in steps else ():
             if state["step"] == 0:
                 self._link.broadcast(weight)
         with plan.batches.attached():
-            plan.batches.start(lambda b: self._descend(b, entries[b.span], non_finite))()
+            plan.batches.start(
+                lambda b: self._descend(b, settings[b.span], items[b.span], non_finite)
+            )()
 
     def _planned(self, work: list[Work[Settings]], step: int, device: torch.device) -> _Plan:
         groups = [
@@ -206,7 +222,9 @@ class CompressedSGD(cuda_tools.KernelOptimizer[Settings]):
                 self._coder(part.settings, step),
                 part.settings.min_size,
                 part.settings.descent.seed,
-                [(number, w.shape, w.dtype) for w, _, _, number in part.items],
+                [item[3] for item in part.items],
+                [weight.shape for weight in part.parameters],
+                [weight.dtype for weight in part.parameters],
             )
             for part in work
         ]
@@ -220,32 +238,37 @@ class CompressedSGD(cuda_tools.KernelOptimizer[Settings]):
             checks.float_tensor("a parameter", weight)
         tensors = []
         described: dict[str, Any] = {"warmup_steps": warmups}
-        for coder, min_size, seed, shapes in groups:
+        for group, (coder, min_size, seed, numbers, shapes, _) in enumerate(groups):
             described |= coder.settings()
-            for number, shape, _ in shapes:
+            for number, shape in zip(numbers, shapes, strict=True):
                 described[f"tensor {number}"] = list(shape), min_size, seed
                 if shape.numel():
-                    key = Key(seed, step, number)
-                    tensors.append((compressor_for(coder, shape, min_size), shape, key))
+                    its = compressor_for(coder, shape, min_size)
+                    family = None if self._feedback and its is not WHOLE else group
+                    tensors.append(Described(its, shape, Key(seed, step, number), family))
         self._plan = _Plan(basis, Batches(tensors, device), described, repr(described))
         return self._plan
 
     def _descend(
-        self, batch: Batch, entries: list[tuple[Settings, Item]], non_finite: torch.Tensor
+        self, batch: Batch, settings: list[Settings], items: list[Item], non_finite: torch.Tensor
     ) -> Exchange[None]:
-        runs, values = [], iter(batch.shaped)
-        for settings, some in itertools.groupby(entries, operator.itemgetter(0)):
-            items = [item for _, item in some]
-            runs.append(Run(settings, items, list(itertools.islice(values, len(items)))))
-        self._write_directions(batch, runs, non_finite)
-        states = [item[2] for _, item in entries]
+        runs, start = [], 0
+        for its, alike in itertools.groupby(settings):
+            span = slice(start, start := start + len(list(alike)))
+            weights, gradients, states, numbers = zip(*items[span], strict=True)
+            steps = [state["step"] for state in states]
+            runs.append(Run(its, batch.shaped[span], weights, gradients, states, numbers, steps))
+        firsts = [(settings[some.start], items[some.start][2]) for some in batch.joined]
         batch.layout.renew(
-            [state["step"] for state in states],
-            [(s["residual"],) * 2 if s["residual"].numel() > 1 else None for s in states],
+            [state["step"] for _, state in firsts],
+            [(s["residual"],) * 2 if s["residual"].numel() > 1 else None for _, s in firsts],
         )
+        self._write_directions(batch, runs, non_finite)
 
         def after_encoding(own: Sender) -> None:
-            momenta = [i[2].get("momentum_buffer") if s.mask_momentum else None for s, i in entries]
+            momenta = [
+                state.get("momentum_buffer") if s.mask_momentum else None for s, state in firsts
+            ]
             batch.layout.fade(own, momenta, 1)
             # A code such as float16 can overflow on a finite value, which then counts as zero.
             flag, is_safe = overflow_in(own.buffer), isinstance(self.compressor, Sign | TopK)
@@ -256,33 +279,27 @@ class CompressedSGD(cuda_tools.KernelOptimizer[Settings]):
                 part.residual = None  # or the plan would keep replaced state alive
 
         yield from exchanges.all_gather(self._link, batch.layout, after_encoding)
-        moves = []
-        for run in runs:
-            self._after_averaging(run)
-            means = zip(run.items, run.values, strict=True)
-            moves.append((run.settings.descent, [(w, mean, s, n) for (w, _, s, n), mean in means]))
-        cuda_tools.rule_step(moves, non_finite)
+        for (its, _), part in zip(firsts, batch.layout.parts, strict=True):
+            self._after_averaging(its, part)
+        cuda_tools.rule_step([run.move() for run in runs], non_finite)
 
     def _write_directions(self, batch: Batch, runs: list[Run], non_finite: torch.Tensor) -> None:
-        """After an overflow in this rank's scaler, its gradients count as zeros."""
+        """This counts the step. After an overflow in this rank's scaler, gradients are zeros."""
         found, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
-        staged = found is not None or any(s.weight_decay or s.clip for s, _, _ in runs)
+        staged = found is not None or any(s.weight_decay or s.clip for s, *_ in runs)
         if staged:
-            gradients = [item[1] for run in runs for item in run.items]
-            batch.read(gradients, non_finite if found is None else non_finite.clone())
+            every = [gradient for run in runs for gradient in run.gradients]
+            batch.read(every, non_finite if found is None else non_finite.clone())
         if found is not None:
             batch.flat.mul_(((found == 0) / (1 if scale is None else scale)).reshape(()))
         groups = []
-        for settings, items, values in runs:
+        for settings, values, weights, gradients, states, numbers, _ in runs:
             if settings.weight_decay:
-                weights = (item[0] for item in items)
-                add_each(zip(values, weights, strict=True), settings.weight_decay, non_finite)
+                add_each(values, weights, settings.weight_decay, non_finite)
             if settings.clip:
                 norms = torch.stack(torch._foreach_norm(values, 2, dtype=torch.float64))
                 factors = (settings.clip / math.sqrt(self._link.size) / norms).clamp(max=1)
                 torch._foreach_mul_(values, factors.float().unbind())
-            # With copies of the states, as it is the weights' move that counts the step.
-            pairs = zip(values, items, strict=True)
-            written = [(v, v if staged else g, state.copy(), 0) for v, (_, g, state, _) in pairs]
-            groups.append((settings.direction, written))
+            written = zip(values, values if staged else gradients, states, numbers, strict=True)
+            groups.append((settings.direction, list(written)))
         cuda_tools.rule_step(groups, non_finite)

@@ -7,23 +7,17 @@ from typing import Any
 
 import torch
 
-from comm_compressors.batches import Batch, add_each
-from comm_compressors.codes import WHOLE, Sparsifier
+from comm_compressors.bundle import Bundle, Member
+from comm_compressors.codes import WHOLE, Half, Sparsifier
 from comm_compressors.compressor import Compressor
-from comm_compressors.gossip import Gossip, Member, Plan
+from comm_compressors.gossip import Gossip, Plan
 from comm_compressors.link import Exchange
 from comm_compressors.topology import Topology, mixing_matrices
 from cuda_tools import Sender, checks
 
 LocalStep = Callable[[], object]
 
-
-def _states(members: list[Member], name: str) -> list[torch.Tensor]:
-    return [member.state[name] for member in members]
-
-
-def _shaped(members: list[Member], name: str) -> list[torch.Tensor]:
-    return [member.state[name].view_as(member.weight) for member in members]
+_HALVES = {dtype: Half(dtype) for dtype in (torch.bfloat16, torch.float16)}
 
 
 def _less_own(senders: dict[int, Sender], own: int) -> list[Sender]:
@@ -31,10 +25,14 @@ def _less_own(senders: dict[int, Sender], own: int) -> list[Sender]:
     return [sender._replace(weight=sender.weight - (j == own)) for j, sender in senders.items()]
 
 
-def _publish(members: list[Member], batch: Batch, senders: dict[int, Sender], own: int) -> None:
+def _publish(bundle: Bundle, senders: dict[int, Sender], own: int) -> None:
     """Add the own message to xhat, and what the neighbours' differ from it to the pull."""
-    batch.layout.decode([senders[own]._replace(weight=1)], _states(members, "xhat"), keep=1)
-    batch.layout.decode(_less_own(senders, own), _states(members, "pull"), keep=1)
+    bundle.layout.decode([senders[own]._replace(weight=1)], bundle.states("xhat"), keep=1)
+    bundle.layout.decode(_less_own(senders, own), bundle.states("pull"), keep=1)
+
+
+def _kernels_take(weight: torch.Tensor) -> bool:
+    return weight.dtype == torch.float32 and weight.is_contiguous() and weight.data_ptr() % 4 == 0
 
 
 class DPSGD(Gossip):
@@ -53,6 +51,10 @@ class DPSGD(Gossip):
     def _mixing(self, topology: Topology) -> list[torch.Tensor]:
         return mixing_matrices(topology, self._link.size)
 
+    def _code(self, member: Member) -> Compressor:
+        """Sixteen bits hold a 16-bit weight exactly."""
+        return _HALVES.get(member.weight.dtype, WHOLE)
+
     def _state_lengths(self, member: Member) -> dict[str, int]:
         return {}
 
@@ -60,23 +62,18 @@ class DPSGD(Gossip):
         local_step()
         self._start(plan, self._mix)()
 
-    def _mix(self, members: list[Member], batch: Batch) -> Exchange[None]:
-        """Weights that the kernels can take are mixed in place, and the others in the scratch."""
-        places, staged, values = [member.weight for member in members], [], []
-        for index, weight in enumerate(places):
-            if weight.dtype != torch.float32 or not weight.is_contiguous() or weight.data_ptr() % 4:
-                places[index] = batch.shaped[index]
-                staged.append(members[index])
-                values.append(places[index])
-        non_finite = batch.flat.new_zeros((), dtype=torch.int64)
-        add_each(
-            zip(values, (m.weight for m in staged), strict=True), 1, non_finite, overwrite=True
-        )
-        senders = yield from self._share(batch, non_finite, sources=places)
+    def _mix(self, bundle: Bundle) -> Exchange[None]:
+        """Weights are mixed in place where they can be, and the others in the scratch."""
+        batch, places, staged = bundle.batch, [], []
+        for part, some in zip(batch.layout.parts, batch.joined, strict=True):
+            first, *others = weights = bundle.weights[some]
+            in_place = not others and _kernels_take(first)
+            places.append(first if in_place else part.values)
+            staged += [not in_place] * len(weights)
+        senders = yield from self._share(batch, bundle.read(staged), sources=places)
         batch.layout.decode(list(senders.values()), places)
         torch.autograd.graph.increment_version(places)
-        if staged:
-            self._move(staged, values)
+        bundle.move(self.steps, batch.shaped, only=staged)
 
 
 class _Consensus(Gossip):
@@ -124,14 +121,14 @@ class Choco(_Consensus):
         return dict.fromkeys(("xhat", "pull"), member.weight.numel())
 
     def _step(self, plan: Plan, local_step: LocalStep) -> None:
-        stepsizes = self._stepsizes(plan.members)
+        stepsizes = {bundle: self._stepsizes(bundle.members) for bundle in plan.bundles.values()}
 
-        def mix(members: list[Member], batch: Batch) -> Exchange[None]:
-            self._move(members, _shaped(members, "pull"), stepsizes[batch.span])
-            non_finite = self._read(members, batch)
-            batch.add(_states(members, "xhat"), -1, non_finite)
-            senders = yield from self._share(batch, non_finite)
-            _publish(members, batch, senders, self._link.rank)
+        def mix(bundle: Bundle) -> Exchange[None]:
+            bundle.move(self.steps, bundle.shaped("pull"), stepsizes[bundle])
+            non_finite = bundle.read()
+            bundle.batch.add(bundle.states("xhat"), -1, non_finite)
+            senders = yield from self._share(bundle.batch, non_finite)
+            _publish(bundle, senders, self._link.rank)
 
         local_step()
         self.finish()
@@ -147,6 +144,8 @@ class DeepSqueeze(_Consensus):
         x = y + gamma * (sum_j W[i, j] * q_j - q)
     """
 
+    has_residuals = True
+
     def _default_stepsize(self, member: Member) -> float:
         """Unlike CHOCO's, its error does not shrink as the ranks agree, and grows with gamma."""
         return super()._default_stepsize(member) / (1 if member.compressor is WHOLE else 4)
@@ -155,13 +154,13 @@ class DeepSqueeze(_Consensus):
         return {"residual": member.weight.numel() + 1}
 
     def _step(self, plan: Plan, local_step: LocalStep) -> None:
-        stepsizes = self._stepsizes(plan.members)
+        stepsizes = {bundle: self._stepsizes(bundle.members) for bundle in plan.bundles.values()}
 
-        def mix(members: list[Member], batch: Batch) -> Exchange[None]:
-            residuals = [(residual, residual) for residual in _states(members, "residual")]
-            senders = yield from self._share(batch, self._read(members, batch), residuals)
-            batch.layout.decode(_less_own(senders, self._link.rank))
-            self._move(members, batch.shaped, stepsizes[batch.span])
+        def mix(bundle: Bundle) -> Exchange[None]:
+            residuals = [(member.state["residual"],) * 2 for member in bundle.members]
+            senders = yield from self._share(bundle.batch, bundle.read(), residuals)
+            bundle.layout.decode(_less_own(senders, self._link.rank))
+            bundle.move(self.steps, bundle.batch.shaped, stepsizes[bundle])
 
         local_step()
         self._start(plan, mix)()
@@ -173,17 +172,16 @@ class _Estimating(Gossip):
     contractive = False
 
     @abc.abstractmethod
-    def _take_first(self, members: list[Member], batch: Batch, senders: dict[int, Sender]) -> None:
+    def _take_first(self, bundle: Bundle, senders: dict[int, Sender]) -> None:
         """Fill the state from messages that hold whole weights."""
 
     def _begin(self, members: list[Member]) -> None:
-        def mix(some: list[Member], batch: Batch) -> Exchange[None]:
-            senders = yield from self._share(batch, self._read(some, batch))
-            self._take_first(some, batch, senders)
+        def mix(bundle: Bundle) -> Exchange[None]:
+            self._take_first(bundle, (yield from self._share(bundle.batch, bundle.read())))
 
-        batches = self._batches([dataclasses.replace(m, compressor=WHOLE) for m in members])
-        with batches.attached():
-            self._start(Plan(members, batches), mix)()
+        plan = self._plan_for([dataclasses.replace(m, compressor=WHOLE) for m in members])
+        with plan.batches.attached():
+            self._start(plan, mix)()
 
 
 class DCD(_Estimating):
@@ -198,20 +196,20 @@ class DCD(_Estimating):
     def _state_lengths(self, member: Member) -> dict[str, int]:
         return dict.fromkeys(("xhat", "pull"), member.weight.numel())
 
-    def _take_first(self, members: list[Member], batch: Batch, senders: dict[int, Sender]) -> None:
-        _publish(members, batch, senders, self._link.rank)
+    def _take_first(self, bundle: Bundle, senders: dict[int, Sender]) -> None:
+        _publish(bundle, senders, self._link.rank)
 
     def _step(self, plan: Plan, local_step: LocalStep) -> None:
         local_step()
         self._start(plan, self._mix)()
 
-    def _mix(self, members: list[Member], batch: Batch) -> Exchange[None]:
-        non_finite = self._read(members, batch)
-        batch.add(_states(members, "xhat"), -1, non_finite)
-        batch.add(_states(members, "pull"), 1, non_finite)
-        senders = yield from self._share(batch, non_finite)
-        _publish(members, batch, senders, self._link.rank)
-        self._move(members, _shaped(members, "xhat"))
+    def _mix(self, bundle: Bundle) -> Exchange[None]:
+        non_finite = bundle.read()
+        bundle.batch.add(bundle.states("xhat"), -1, non_finite)
+        bundle.batch.add(bundle.states("pull"), 1, non_finite)
+        senders = yield from self._share(bundle.batch, non_finite)
+        _publish(bundle, senders, self._link.rank)
+        bundle.move(self.steps, bundle.shaped("xhat"))
 
 
 class ECD(_Estimating):
@@ -229,37 +227,35 @@ class ECD(_Estimating):
         names = [f"xhat {rank}" for rank in self._neighbours] if apart else ["s"]
         return dict.fromkeys(names, member.weight.numel())
 
-    def _take_first(self, members: list[Member], batch: Batch, senders: dict[int, Sender]) -> None:
-        self._absorb(members, batch, senders, 1)
+    def _take_first(self, bundle: Bundle, senders: dict[int, Sender]) -> None:
+        self._absorb(bundle, senders, 1)
 
     def _step(self, plan: Plan, local_step: LocalStep) -> None:
         copies = {}
-        for batch in plan.batches.all:
-            self._read(plan.members[batch.span], batch)
-            copies[batch] = batch.flat.clone()
+        for bundle in plan.bundles.values():
+            bundle.read()
+            copies[bundle] = bundle.batch.flat.clone()
         local_step()
-        self._start(plan, lambda members, batch: self._mix(members, batch, copies.pop(batch)))()
+        self._start(plan, lambda bundle: self._mix(bundle, copies.pop(bundle)))()
 
-    def _mix(self, members: list[Member], batch: Batch, before: torch.Tensor) -> Exchange[None]:
+    def _mix(self, bundle: Bundle, before: torch.Tensor) -> Exchange[None]:
         """`before` is x, laid out like the scratch."""
-        t, non_finite = self.steps + 1, self._read(members, batch)
+        t, batch, non_finite = self.steps + 1, bundle.batch, bundle.read()
         batch.flat -= before
         terms = {"s": 1.0} | {f"xhat {j}": weight for j, weight in self._neighbours.items()}
         for name, weight in terms.items():
-            batch.add([member.state.get(name) for member in members], weight, non_finite)
-        if not non_finite and checks.all_finite(*batch.shaped):
-            self._move(members, batch.shaped)
+            batch.add(bundle.states(name), weight, non_finite)
+        if not non_finite and checks.all_finite(*(part.values for part in batch.layout.parts)):
+            bundle.move(self.steps, batch.shaped)
         torch.lerp(before, batch.flat, t / 2, out=batch.flat)
         del before
         senders = yield from self._share(batch, non_finite)
-        self._absorb(members, batch, senders, 2 / t)
+        self._absorb(bundle, senders, 2 / t)
 
-    def _absorb(
-        self, members: list[Member], batch: Batch, senders: dict[int, Sender], share: float
-    ) -> None:
+    def _absorb(self, bundle: Bundle, senders: dict[int, Sender], share: float) -> None:
         shares = [sender._replace(weight=sender.weight * share) for sender in senders.values()]
-        batch.layout.decode(shares, [member.state.get("s") for member in members], 1 - share)
+        bundle.layout.decode(shares, bundle.states("s"), 1 - share)
         for rank, sender in senders.items():
-            estimates = [member.state.get(f"xhat {rank}") for member in members]
-            batch.layout.fade(sender, estimates, share)
-            batch.layout.decode([sender._replace(weight=share)], estimates, keep=1)
+            estimates = bundle.states(f"xhat {rank}")
+            bundle.layout.fade(sender, estimates, share)
+            bundle.layout.decode([sender._replace(weight=share)], estimates, keep=1)

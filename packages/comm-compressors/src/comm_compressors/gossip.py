@@ -2,9 +2,8 @@
 
 import abc
 import contextlib
-import dataclasses
 import functools
-import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -13,7 +12,8 @@ import torch.distributed as dist
 from torch.optim.optimizer import StateDict
 
 import cuda_tools
-from comm_compressors.batches import DESCENT, Batch, Batches, one_device
+from comm_compressors.batches import DESCENT, Batch, Batches, Described, one_device
+from comm_compressors.bundle import Bundle, Member
 from comm_compressors.codes import checked_compressor, compressor_for
 from comm_compressors.compressor import Compressor, Key
 from comm_compressors.link import OWN_CHECKPOINT, Exchange, Link
@@ -30,31 +30,20 @@ from cuda_tools import (
     sharding,
 )
 
-
-@dataclasses.dataclass
-class Member:
-    """One trained tensor."""
-
-    number: int
-    weight: torch.Tensor
-    compressor: Compressor
-    state: State
-
-    @functools.cached_property
-    def stepsize(self) -> float:
-        """The compressor's default for consensus."""
-        return self.compressor.consensus_stepsize(self.weight.shape)
-
-
-Mix = Callable[[list[Member], Batch], Exchange[None]]
+Mix = Callable[[Bundle], Exchange[None]]
 """One batch's share of a step."""
+
+_TRAITS: list[Callable[[torch.Tensor], object]] = [
+    id,
+    *map(operator.attrgetter, ("requires_grad", "shape", "dtype", "device")),
+]
 
 
 class Plan(NamedTuple):
     """The trained tensors, for as long as the groups' description stays `basis`."""
 
-    members: list[Member]
     batches: Batches
+    bundles: dict[Batch, Bundle]
     basis: object = None
 
 
@@ -70,6 +59,7 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
 
     format_version = 1
     contractive: ClassVar[bool] = True
+    has_residuals: ClassVar[bool] = False
     _step_supports_amp_scaling = True  # so that a rank whose scaler overflowed still takes part
     _plan: Plan | None = None
 
@@ -98,7 +88,7 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
         )
         self._states: dict[int, State] = {}
         self._in_flight: Callable[[], None] | None = None
-        self._agreed: list[int] | None = None
+        self._agreed: dict[str, Any] | None = None
         members = self._members()
         device = one_device(type(self).__name__, (member.weight for member in members))
         needed = sum(spec.nbytes for member in members for spec in self._specs(member).values())
@@ -125,7 +115,8 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
     def __getstate__(self) -> dict[str, Any]:
         self.finish()
         dropped = "step", "_non_finite", "_plan"  # "step" is a scheduler's wrapper of this object
-        return {name: value for name, value in vars(self).items() if name not in dropped}
+        kept = {name: value for name, value in vars(self).items() if name not in dropped}
+        return kept | {"_states": self._separate_states()}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.optimizer.add_param_group(param_group)
@@ -189,7 +180,7 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
         own = {
             "format_version": self.format_version,
             "steps": self.steps,
-            "state": dict(self._states),
+            "state": self._separate_states(),
         }
         return self.optimizer.state_dict() | {
             "gossip": own | {"options": self._options(self._members())}
@@ -228,6 +219,10 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
     def _begin(self, members: list[Member]) -> None:
         """Fill the state of tensors that are about to take their first step."""
 
+    def _code(self, member: Member) -> Compressor:
+        """How a tensor's messages travel."""
+        return member.compressor
+
     def _mixing(self, topology: Topology) -> list[torch.Tensor]:
         return mixing_matrices(topology, self._link.size, symmetric=True)
 
@@ -244,6 +239,13 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
         return options | {
             f"tensor {m.number}": f"{list(m.weight.shape)} as {type(m.compressor).__name__}"
             for m in members
+        }
+
+    def _separate_states(self) -> dict[int, State]:
+        """Views of joined states are copied, as a pickle of each would hold all of them."""
+        return {
+            number: {name: its if its._base is None else its.clone() for name, its in state.items()}
+            for number, state in self._states.items()
         }
 
     def _specs(self, member: Member) -> dict[str, TensorSpec]:
@@ -267,35 +269,48 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
 
     def _planned(self) -> Plan:
         basis = [
-            (id(p), p.requires_grad, p.shape, p.dtype, p.device, group.get("min_size"))
+            (group.get("min_size"), [list(map(trait, group["params"])) for trait in _TRAITS])
             for group in self.param_groups
-            for p in group["params"]
         ]
         if self._plan and self._plan.basis == basis:
             return self._plan
         self.finish()
-        members = self._members()
-        if self._agreed != (numbers := [member.number for member in members]):
+        self._plan, members = None, self._members()
+        codes = {f"the code of tensor {m.number}": self._code(m).settings() for m in members}
+        if self._agreed != codes:
             self._link.require_agreement(
-                self._options(members) | {"own rank": None, "steps": self.steps}
+                self._options(members) | codes | {"own rank": None, "steps": self.steps}
             )
-            self._agreed = numbers
-        if fresh := [member for member in members if member.number not in self._states]:
+            self._agreed = codes
+        # A change of min_size can give a tensor another kind of state.
+        if fresh := [m for m in members if m.state.keys() != self._state_lengths(m).keys()]:
             self._enrol(fresh)
-        self._plan = Plan(members, self._batches(members), basis)
+        self._states |= {member.number: member.state for member in members}
+        self._plan = self._plan_for(members)._replace(basis=basis)
         return self._plan
 
-    def _batches(self, members: list[Member]) -> Batches:
-        return Batches(
-            ((m.compressor, m.weight.shape, Key(self._seed, 0, m.number)) for m in members),
-            one_device(type(self).__name__, (member.weight for member in members)),
+    def _plan_for(self, members: list[Member]) -> Plan:
+        pairs = []
+        for m in members:
+            key, family = Key(self._seed, 0, m.number), None if self.has_residuals else (*m.state,)
+            pairs.append((m, Described(self._code(m), m.weight.shape, key, family)))
+        # Those that can be joined come first, by their compressor.
+        pairs.sort(key=lambda pair: (0, repr(pair[1].compressor)) if pair[1].kin else (1, ""))
+        device = one_device(type(self).__name__, (member.weight for member in members))
+        batches = Batches([described for _, described in pairs], device)
+        move = RuleSettings(
+            DESCENT, 0, stochastic_rounding=self._rounding, seed=self._seed, clamp=False
         )
+        bundles = {
+            batch: Bundle(batch, [m for m, _ in pairs[batch.span]], move, self._link.rank)
+            for batch in batches.all
+        }
+        return Plan(batches, bundles)
 
     def _enrol(self, members: list[Member]) -> None:
         for member in members:
-            member.state |= cuda_tools.allocate_tensors(self._specs(member), member.weight.device)
+            member.state = cuda_tools.allocate_tensors(self._specs(member), member.weight.device)
         self._begin(members)
-        self._states |= {member.number: member.state for member in members}
 
     @functools.cached_property
     def _non_finite(self) -> NonFiniteReport:
@@ -303,9 +318,8 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
 
     def _gradients_are_usable(self) -> bool:
         """One bad element would spread to all ranks, which is worth waiting for the device."""
-        gradients = [
-            p.grad for group in self.param_groups for p in group["params"] if p.grad is not None
-        ]
+        weights = (p for group in self.param_groups for p in group["params"])
+        gradients = [gradient for p in weights if (gradient := p.grad) is not None]
         if (found := getattr(self, "found_inf", None)) is not None:
             if (scale := getattr(self, "grad_scale", None)) is not None:
                 torch._foreach_div_(gradients, scale.reshape(()))
@@ -329,7 +343,7 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
         # An error waits for the other batches, whose transfers the neighbours count on.
         def exchange_of(batch: Batch) -> Exchange[None]:
             try:
-                yield from mix(plan.members[batch.span], batch)
+                yield from mix(plan.bundles[batch])
             except FloatingPointError as error:
                 errors.append(error)
 
@@ -340,12 +354,6 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
 
         finish_all = plan.batches.start(exchange_of, bounded=bounded)
         return finish
-
-    def _read(self, members: list[Member], batch: Batch) -> torch.Tensor:
-        """Copy the weights to the scratch. Return how many were not finite, for `_share`."""
-        non_finite = batch.flat.new_zeros((), dtype=torch.int64)
-        batch.read([member.weight for member in members], non_finite)
-        return non_finite
 
     def _share(
         self,
@@ -370,27 +378,3 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
                 "lower the rate or consensus_stepsize, or compress less"
             )
         return {rank: Sender(buffers[rank], weight, rank) for rank, weight in neighbours.items()}
-
-    def _move(
-        self, members: list[Member], values: Sequence[torch.Tensor], rates: Sequence[float] = ()
-    ) -> None:
-        """Add values times their rates to the weights. Without rates, they replace the weights."""
-        # The top bit sets these random bits apart from those of the wrapped optimizer.
-        stream = 1 << 63 | self._link.rank << 32
-        items = (
-            (member.weight, its, {"step": self.steps}, stream | member.number)
-            for member, its in zip(members, values, strict=True)
-        )
-        move = RuleSettings(
-            DESCENT,
-            0,
-            overwrite=not rates,
-            stochastic_rounding=self._rounding,
-            seed=self._seed,
-            clamp=False,
-        )
-        groups = [
-            (move._replace(lr=-rate), [next(items) for _ in alike])
-            for rate, alike in itertools.groupby(rates or [1] * len(members))
-        ]
-        cuda_tools.rule_step(groups, values[0].new_zeros((), dtype=torch.int64))
