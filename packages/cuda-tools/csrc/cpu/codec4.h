@@ -95,11 +95,33 @@ struct AnySegments : Segments {
   }
 };
 
+// Segments that begin and end at multiples of kStride, so that no vector is ragged.
+struct AlignedSegments : AnySegments {
+  static constexpr int kStride = 32;
+
+  static CT_INLINE bool describe(const Segments& segments) {
+    const int inner = segments.count > 1 ? segments.size | segments.shift : 0;
+    return (inner | segments.length) % kStride == 0;
+  }
+
+  template <class Body>
+  CT_INLINE void for_each_vector(int segment, Body&& body) const {
+    const int64_t last = uint32_t(end(segment)) / kStride;
+    int64_t part = uint32_t(begin(segment)) / kStride;
+    do {
+#pragma GCC unroll 8
+      for (int i = 0; i < kStride; i += kLanes) body(part * kStride + i, Whole{});
+    } while (++part < last);
+  }
+};
+
 template <class Body>
 CT_INLINE void with_segments(const CodedVector& coded, const Block& block, Body&& body) {
   const Segments segments = coded.segments(block);
   if (segments.size == 64 && !coded.straddles && block.length % 64 == 0) {
     body(EvenSegments<64>{segments});
+  } else if (block.begin % 2 == 0 && AlignedSegments::describe(segments)) {
+    body(AlignedSegments{{segments, false}});
   } else {
     body(AnySegments{segments, block.begin % 2 != 0});
   }
@@ -125,7 +147,7 @@ template <class T, class Use>
 CT_INLINE void decode_block(const CodedVector& coded, const Block& block, Pass pass, Use use) {
   const uint8_t* const codes = coded.codes + (block.begin >> 1);
   const int parity = block.begin & 1;
-  with_segments(coded, block, [&](const auto segments) {
+  with_segments(coded, block, [&](const auto segments) CT_INLINED {
     const auto decode = [&](int segment, float step, float lo) CT_INLINED {
       const Decoder<T> decoder{splat<Floats>(step), splat<Floats>(lo)};
       segments.for_each_vector(segment, [&](int64_t i, auto count) CT_INLINED {
@@ -136,7 +158,7 @@ CT_INLINE void decode_block(const CodedVector& coded, const Block& block, Pass p
       const Bounds head = coded.old_bounds(block, segments, 0, pass);
       decode(0, step_between(widen(head.lo), widen(head.hi)), widen(head.lo));
     }
-    for_vectors(segments.continued, segments.count, [&](int first, auto batch) {
+    for_vectors(segments.continued, segments.count, [&](int first, auto batch) CT_INLINED {
       const Floats lo = load(coded.lo + segments.first + first, batch);
       const Floats step = step_between(lo, load(coded.hi + segments.first + first, batch));
       for (int j = 0; j < batch; ++j) decode(first + j, step[j], lo[j]);
@@ -147,6 +169,20 @@ CT_INLINE void decode_block(const CodedVector& coded, const Block& block, Pass p
 CT_INLINE Range<Floats> broadcast(const Range<Floats>& ranges, int lane) {
   return {splat<Floats>(ranges.lo[lane]), splat<Floats>(ranges.hi[lane]),
           splat<Floats>(ranges.step[lane]), splat<Floats>(ranges.inverse[lane])};
+}
+
+// Calls body(lane, its range in every lane, what finds a value's code) for the first ranges.
+template <class Body>
+CT_INLINE void for_coders(const Range<Floats>& ranges, int count, Body&& body) {
+  const uint32_t usable = greater_mask(Ints{}, has_usable_inverse(ranges));
+  for (int j = 0; j < count; ++j) {
+    const Range<Floats> range = broadcast(ranges, j);
+    if (__builtin_expect(usable >> j & 1, 1)) {
+      body(j, range, [&](Floats x) { return code_by_inverse(x, range); });
+    } else {
+      body(j, range, [&](Floats x) { return code_by_division(x, range); });
+    }
+  }
 }
 
 // The extremes of up to kLanes segments, one in each lane.
@@ -195,31 +231,27 @@ CT_INLINE void encode_block(const CodedVector& coded, const Block& block, Pass p
                             Prefetch& prefetch, float* levels = nullptr, Shrink shrink = {}) {
   uint8_t* const codes = coded.codes + (block.begin >> 1);
   const bool shrinks = kLevels && shrink.active();
-  with_segments(coded, block, [&](const auto segments) {
+  with_segments(coded, block, [&](const auto segments) CT_INLINED {
     const auto encode_batch = [&](int first, int batch, const Range<Floats>& exact,
                                   const Range<Floats>& stored) {
-      const uint32_t usable = greater_mask(Ints{}, has_usable_inverse(stored));
-      for (int j = 0; j < batch; ++j) {
-        const auto encode = [&](auto code_of) {
-          const Range<Floats> range = broadcast(stored, j);
-          segments.write_codes(first + j, codes, [&](int64_t i, auto count) {
-            Floats x = load(tile + i);
-            if constexpr (!kLevels) store(tile + i, Floats{}, count);
-            if constexpr (kLevels) {
-              const Floats level = nearest_level(x, broadcast(exact, j));
-              store(levels + i, level, count);
-              if (shrinks) x = scaled_level(level, shrink.kept, shrink.coarse);
-            }
-            return code_of(x, range);
+      // Two short loops overlap their steps better than one long one.
+      if constexpr (kLevels) {
+        for_coders(exact, batch, [&](int j, const Range<Floats>& range, auto code_of) CT_INLINED {
+          segments.for_each_vector(first + j, [&](int64_t i, auto count) CT_INLINED {
+            const Floats code = Lanes<Floats>::from_nibble(code_of(load(tile + i)));
+            store(levels + i, level_of(code, range.step, range.lo), count);
           });
-        };
-        if (__builtin_expect(usable >> j & 1, 1)) {
-          encode([](Floats x, const Range<Floats>& range) { return code_by_inverse(x, range); });
-        } else {
-          encode([](Floats x, const Range<Floats>& range) { return code_by_division(x, range); });
-        }
-        segments.pace(first + j, prefetch);
+        });
       }
+      const float* const source = shrinks ? levels : tile;
+      for_coders(stored, batch, [&](int j, const Range<Floats>&, auto code_of) CT_INLINED {
+        segments.write_codes(first + j, codes, [&](int64_t i, auto count) CT_INLINED {
+          const Floats x = load(source + i);
+          if constexpr (!kLevels) store(tile + i, Floats{}, count);
+          return code_of(shrinks ? scaled_level(x, shrink.kept, shrink.coarse) : x);
+        });
+        segments.pace(first + j, prefetch);
+      });
 
       const int skipped = !segments.starts_here(first);
       const auto store_bounds = [&](BFloat16* bounds, Floats x) {

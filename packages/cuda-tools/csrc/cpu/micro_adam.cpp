@@ -46,7 +46,6 @@ class BlockStep {
   // Returns how many gradient elements were not finite.
   int64_t run() {
     if (!tensor_.statistics) correct_gradient<false>();
-    prefetch_window();
     if (tensor_.statistics || selector_.survey() > kLargestCodedBits) {
       correct_gradient<true>();
       selector_.survey();
@@ -89,7 +88,6 @@ class BlockStep {
     return !kErrorTiles && tensor_.rule.decay == 1.0f && entries() <= block_.length / 4;
   }
 
-  // These two come at different times, as the processor waits when it is asked for much at once.
   void prefetch_next_error() const {
     const Tiling& tiling = tensor_.window.tiling;
     if (block_.index + 1 == tiling.count) return;
@@ -99,12 +97,6 @@ class BlockStep {
     prefetch_range(coded.codes + next.begin / 2, next.length / 2);
     prefetch_range(coded.lo + bounds, 2 * coded.segments_per_block);
     prefetch_range(coded.hi + bounds, 2 * coded.segments_per_block);
-  }
-
-  void prefetch_window() const {
-    const SparseRows& window = tensor_.window;
-    prefetch_range(window.offsets + window.start(block_), 2 * entries());
-    prefetch_range(static_cast<BFloat16*>(window.values) + window.start(block_), 2 * entries());
   }
 
   template <bool kCareful>

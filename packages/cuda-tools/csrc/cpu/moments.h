@@ -74,11 +74,14 @@ class WindowMoments {
     const Ints last = Ints{} + (block_.length - 1);
     int32_t* const positions = positions_;
     float* const terms = reinterpret_cast<float*>(moments_);
+    const int64_t next_block = 2 * int64_t{window.rows} * k;  // bytes to what is prefetched
     MomentWeights weights = tensor_.rule.newest;
     for (int to = 0, row = tensor_.newest_row; to < entries; to += k) {
       // Whole vectors may run into the next row, whose own turn overwrites the surplus.
       const int from = row * k, length = lesser(round_up(k, kLanes), entries - from);
       for_vectors(0, length, [&](int j, auto count) {
+        prefetch_line(reinterpret_cast<uintptr_t>(offsets + from + j) + next_block);
+        prefetch_line(reinterpret_cast<uintptr_t>(values + from + j) + next_block);
         const Ints position = Ints(widen_shorts(load_raw<Shorts>(offsets + from + j, count)));
         const Floats value = load(values + from + j, count);
         const Floats first = value * weights.first, second = value * weights.second * value;
