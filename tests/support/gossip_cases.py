@@ -196,6 +196,16 @@ def joining_does_not_change_results():
         assert sent < padded or name == "deep_squeeze", name
 
 
+def ranks_may_cut_their_groups_differently():
+    for kind in cc.EFSignSGD, cc.SignSGD:
+        weights = [torch.nn.Parameter(torch.zeros(length)) for length in (3, 3, 3, 9, 9, 9)]
+        cut = 1 + dist.get_rank()
+        optimizer = kind([{"params": weights[:cut]}, {"params": weights[cut:]}], 1, min_size=5)
+        random_gradients(weights, dist.get_rank())
+        optimizer.step()
+        assert_same_on_all_ranks(weights)
+
+
 def dpsgd_sends_weights_in_their_own_width():
     for dtype in torch.float32, torch.bfloat16, torch.float16:
         weight = torch.nn.Parameter(torch.full((5000,), 2.0**-20 * dist.get_rank(), dtype=dtype))
@@ -204,7 +214,7 @@ def dpsgd_sends_weights_in_their_own_width():
         assert weight.eq(2.0**-20 * 1.5).all()
         assert optimizer.bytes_sent == 3 * (16 + weight.nbytes)
     weight.data = weight.data.float() if dist.get_rank() else weight.data
-    with pytest.raises(ValueError, match="the code of tensor 0 is"):
+    with pytest.raises(ValueError, match="the message dtype of tensor 0 is"):
         around(cc.DPSGD)([weight]).step()
 
 
@@ -338,6 +348,7 @@ def all_cases(path):
     each_method_learns_and_resumes()
     batches_do_not_change_results()
     joining_does_not_change_results()
+    ranks_may_cut_their_groups_differently()
     dpsgd_sends_weights_in_their_own_width()
     divergence_stops_at_the_neighbours()
     divergence_by_itself_is_an_error()

@@ -219,3 +219,26 @@ def test_ecd_follows_a_new_min_size():
         optimizer.step()
     optimizer.load_state_dict(optimizer.state_dict())
     torch.testing.assert_close(weight.detach(), before)
+
+
+def test_frozen_tensors_keep_only_their_own_state():
+    weights = [torch.nn.Parameter(torch.zeros(100)) for _ in range(20)]
+    optimizer = gossip_cases.around(cc.Choco, compressor=cc.Half())(weights)
+    for weight in weights[1:]:
+        weight.requires_grad_(False)
+        optimizer.step()
+    tensors = (tensor for state in optimizer._states.values() for tensor in state.values())
+    storages = {its.data_ptr(): its.nbytes() for its in map(torch.Tensor.untyped_storage, tensors)}
+    assert sum(storages.values()) == optimizer.memory_usage()["gossip"]
+    weights[0].requires_grad_(False)
+    with pytest.raises(ValueError, match="no weights to train"):
+        optimizer.step()
+
+
+def test_a_step_that_cannot_move_the_weights_is_not_counted():
+    weight = torch.nn.Parameter(torch.zeros(1).expand(5))
+    optimizer = cc.EFSignSGD([weight], 1)
+    weight.grad = torch.ones(5)
+    with pytest.raises(ValueError, match="share memory"):
+        optimizer.step()
+    assert optimizer.state[weight]["step"] == 0

@@ -39,12 +39,14 @@ class Described(NamedTuple):
         """What it has in common with those that it can join."""
         small = self.family is not None and self.shape.numel() < _WORTH_JOINING
         elementwise = type(self.compressor) in (Whole, Half, BareSign)
-        return (self.family, id(self.compressor)) if small and elementwise else None
+        return (self.family, repr(self.compressor)) if small and elementwise else None
 
 
 def one_device(owner: str, parameters: Iterable[torch.Tensor]) -> torch.device:
     devices = {parameter.device for parameter in parameters}
-    if len(devices) != 1:
+    if not devices:
+        raise ValueError(f"{owner} has no weights to train: all are frozen or empty")
+    if len(devices) > 1:
         raise ValueError(f"{owner} needs weights on one device, not {devices}")
     return devices.pop()
 

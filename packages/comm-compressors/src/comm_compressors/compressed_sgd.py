@@ -46,7 +46,7 @@ class Settings(NamedTuple):
 
 
 class Run(NamedTuple):
-    """One group's tensors in a batch. `values` is their scratch, and `steps` those before this."""
+    """One group's tensors in a batch. `values` is their scratch."""
 
     settings: Settings
     values: list[torch.Tensor]
@@ -54,14 +54,9 @@ class Run(NamedTuple):
     gradients: Sequence[torch.Tensor]
     states: Sequence[State]
     numbers: Sequence[int]
-    steps: Sequence[int]
 
-    def move(self) -> tuple[RuleSettings, list[Item]]:
-        """Descend along the scratch, with stand-ins for the states, which have counted the step."""
-        stand_ins = {step: {"step": step} for step in set(self.steps)}
-        counters = map(stand_ins.__getitem__, self.steps)
-        items = zip(self.weights, self.values, counters, self.numbers, strict=True)
-        return self.settings.descent, list(items)
+    def items(self, targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> list[Item]:
+        return list(zip(targets, sources, self.states, self.numbers, strict=True))
 
 
 class _Plan(NamedTuple):
@@ -222,6 +217,7 @@ class CompressedSGD(cuda_tools.KernelOptimizer[Settings]):
                 self._coder(part.settings, step),
                 part.settings.min_size,
                 part.settings.descent.seed,
+                part.settings.majority_vote,
                 [item[3] for item in part.items],
                 [weight.shape for weight in part.parameters],
                 [weight.dtype for weight in part.parameters],
@@ -238,13 +234,13 @@ class CompressedSGD(cuda_tools.KernelOptimizer[Settings]):
             checks.float_tensor("a parameter", weight)
         tensors = []
         described: dict[str, Any] = {"warmup_steps": warmups}
-        for group, (coder, min_size, seed, numbers, shapes, _) in enumerate(groups):
+        for coder, min_size, seed, vote, numbers, shapes, _ in groups:
             described |= coder.settings()
             for number, shape in zip(numbers, shapes, strict=True):
-                described[f"tensor {number}"] = list(shape), min_size, seed
+                described[f"tensor {number}"] = list(shape), min_size, seed, vote
                 if shape.numel():
                     its = compressor_for(coder, shape, min_size)
-                    family = None if self._feedback and its is not WHOLE else group
+                    family = None if self._feedback and its is not WHOLE else vote
                     tensors.append(Described(its, shape, Key(seed, step, number), family))
         self._plan = _Plan(basis, Batches(tensors, device), described, repr(described))
         return self._plan
@@ -255,9 +251,7 @@ class CompressedSGD(cuda_tools.KernelOptimizer[Settings]):
         runs, start = [], 0
         for its, alike in itertools.groupby(settings):
             span = slice(start, start := start + len(list(alike)))
-            weights, gradients, states, numbers = zip(*items[span], strict=True)
-            steps = [state["step"] for state in states]
-            runs.append(Run(its, batch.shaped[span], weights, gradients, states, numbers, steps))
+            runs.append(Run(its, batch.shaped[span], *zip(*items[span], strict=True)))
         firsts = [(settings[some.start], items[some.start][2]) for some in batch.joined]
         batch.layout.renew(
             [state["step"] for _, state in firsts],
@@ -281,25 +275,30 @@ class CompressedSGD(cuda_tools.KernelOptimizer[Settings]):
         yield from exchanges.all_gather(self._link, batch.layout, after_encoding)
         for (its, _), part in zip(firsts, batch.layout.parts, strict=True):
             self._after_averaging(its, part)
-        cuda_tools.rule_step([run.move() for run in runs], non_finite)
+        moves = [(run.settings.descent, run.items(run.weights, run.values)) for run in runs]
+        cuda_tools.rule_step(moves, non_finite)
 
     def _write_directions(self, batch: Batch, runs: list[Run], non_finite: torch.Tensor) -> None:
-        """This counts the step. After an overflow in this rank's scaler, gradients are zeros."""
+        """After an overflow in this rank's scaler, its gradients count as zeros."""
         found, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
         staged = found is not None or any(s.weight_decay or s.clip for s, *_ in runs)
         if staged:
-            every = [gradient for run in runs for gradient in run.gradients]
-            batch.read(every, non_finite if found is None else non_finite.clone())
+            gradients = [gradient for run in runs for gradient in run.gradients]
+            batch.read(gradients, non_finite if found is None else non_finite.clone())
         if found is not None:
             batch.flat.mul_(((found == 0) / (1 if scale is None else scale)).reshape(()))
         groups = []
-        for settings, values, weights, gradients, states, numbers, _ in runs:
+        for run in runs:
+            settings, values = run.settings, run.values
             if settings.weight_decay:
-                add_each(values, weights, settings.weight_decay, non_finite)
+                add_each(values, run.weights, settings.weight_decay, non_finite)
             if settings.clip:
                 norms = torch.stack(torch._foreach_norm(values, 2, dtype=torch.float64))
                 factors = (settings.clip / math.sqrt(self._link.size) / norms).clamp(max=1)
                 torch._foreach_mul_(values, factors.float().unbind())
-            written = zip(values, values if staged else gradients, states, numbers, strict=True)
-            groups.append((settings.direction, list(written)))
+            groups.append(
+                (settings.direction, run.items(values, values if staged else run.gradients))
+            )
         cuda_tools.rule_step(groups, non_finite)
+        for state in itertools.chain.from_iterable(run.states for run in runs):
+            state["step"] -= 1  # it is the weights' move that counts the step

@@ -14,7 +14,7 @@ from torch.optim.optimizer import StateDict
 import cuda_tools
 from comm_compressors.batches import DESCENT, Batch, Batches, Described, one_device
 from comm_compressors.bundle import Bundle, Member
-from comm_compressors.codes import checked_compressor, compressor_for
+from comm_compressors.codes import WHOLE, Half, checked_compressor, compressor_for
 from comm_compressors.compressor import Compressor, Key
 from comm_compressors.link import OWN_CHECKPOINT, Exchange, Link
 from comm_compressors.parts import Residual, overflow_in
@@ -45,6 +45,10 @@ class Plan(NamedTuple):
     batches: Batches
     bundles: dict[Batch, Bundle]
     basis: object = None
+
+
+def _dtype_of(code: Compressor) -> torch.dtype:
+    return torch.float32 if code is WHOLE else code.dtype if isinstance(code, Half) else torch.uint8
 
 
 class Gossip(torch.optim.Optimizer, abc.ABC):
@@ -242,9 +246,13 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
         }
 
     def _separate_states(self) -> dict[int, State]:
-        """Views of joined states are copied, as a pickle of each would hold all of them."""
+        """Copy the views of joined states. Each would keep all of them alive, or pickle them."""
+
+        def separate(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor
+
         return {
-            number: {name: its if its._base is None else its.clone() for name, its in state.items()}
+            number: {name: separate(tensor) for name, tensor in state.items()}
             for number, state in self._states.items()
         }
 
@@ -275,8 +283,11 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
         if self._plan and self._plan.basis == basis:
             return self._plan
         self.finish()
-        self._plan, members = None, self._members()
-        codes = {f"the code of tensor {m.number}": self._code(m).settings() for m in members}
+        self._plan, self._states = None, self._separate_states()
+        members = self._members()
+        codes = {
+            f"the message dtype of tensor {m.number}": _dtype_of(self._code(m)) for m in members
+        }
         if self._agreed != codes:
             self._link.require_agreement(
                 self._options(members) | codes | {"own rank": None, "steps": self.steps}
@@ -294,8 +305,7 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
         for m in members:
             key, family = Key(self._seed, 0, m.number), None if self.has_residuals else (*m.state,)
             pairs.append((m, Described(self._code(m), m.weight.shape, key, family)))
-        # Those that can be joined come first, by their compressor.
-        pairs.sort(key=lambda pair: (0, repr(pair[1].compressor)) if pair[1].kin else (1, ""))
+        pairs.sort(key=lambda pair: repr(pair[1].kin))  # so that kin are neighbours
         device = one_device(type(self).__name__, (member.weight for member in members))
         batches = Batches([described for _, described in pairs], device)
         move = RuleSettings(
