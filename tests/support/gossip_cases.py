@@ -193,7 +193,8 @@ def joining_does_not_change_results():
             results.append((weights, saved.get("gossip", saved)["state"], optimizer.bytes_sent))
         (*apart, padded), (*joined, sent) = results
         assert_same(joined, apart)
-        assert sent < padded or name == "deep_squeeze", name
+        stays_apart = name == "deep_squeeze" or (name, dtype) == ("dpsgd", torch.float32)
+        assert (sent == padded) == stays_apart, name
 
 
 def ranks_may_cut_their_groups_differently():

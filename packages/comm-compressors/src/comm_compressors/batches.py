@@ -27,7 +27,7 @@ _ALIGNMENT, _WORTH_JOINING = 16, 4096
 
 
 class Described(NamedTuple):
-    """Tensors can be joined only within a `family`. One that has a residual has none."""
+    """Tensors can be joined only within a `family`. With None, a tensor stays apart."""
 
     compressor: Compressor
     shape: torch.Size

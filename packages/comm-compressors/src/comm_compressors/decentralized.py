@@ -55,6 +55,10 @@ class DPSGD(Gossip):
         """Sixteen bits hold a 16-bit weight exactly."""
         return _HALVES.get(member.weight.dtype, WHOLE)
 
+    def _family(self, member: Member) -> tuple[str, ...] | None:
+        """Mixing in place saves more than joining."""
+        return None if member.weight.dtype == torch.float32 else ()
+
     def _state_lengths(self, member: Member) -> dict[str, int]:
         return {}
 
@@ -64,12 +68,11 @@ class DPSGD(Gossip):
 
     def _mix(self, bundle: Bundle) -> Exchange[None]:
         """Weights are mixed in place where they can be, and the others in the scratch."""
-        batch, places, staged = bundle.batch, [], []
-        for part, some in zip(batch.layout.parts, batch.joined, strict=True):
-            first, *others = weights = bundle.weights[some]
-            in_place = not others and _kernels_take(first)
-            places.append(first if in_place else part.values)
-            staged += [not in_place] * len(weights)
+        batch, staged = bundle.batch, [not _kernels_take(weight) for weight in bundle.weights]
+        places = [
+            part.values if staged[some.start] else bundle.weights[some.start]
+            for part, some in zip(batch.layout.parts, batch.joined, strict=True)
+        ]
         senders = yield from self._share(batch, bundle.read(staged), sources=places)
         batch.layout.decode(list(senders.values()), places)
         torch.autograd.graph.increment_version(places)
@@ -144,7 +147,8 @@ class DeepSqueeze(_Consensus):
         x = y + gamma * (sum_j W[i, j] * q_j - q)
     """
 
-    has_residuals = True
+    def _family(self, member: Member) -> None:
+        """Residuals cannot be joined."""
 
     def _default_stepsize(self, member: Member) -> float:
         """Unlike CHOCO's, its error does not shrink as the ranks agree, and grows with gamma."""

@@ -63,7 +63,6 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
 
     format_version = 1
     contractive: ClassVar[bool] = True
-    has_residuals: ClassVar[bool] = False
     _step_supports_amp_scaling = True  # so that a rank whose scaler overflowed still takes part
     _plan: Plan | None = None
 
@@ -227,6 +226,10 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
         """How a tensor's messages travel."""
         return member.compressor
 
+    def _family(self, member: Member) -> tuple[str, ...] | None:
+        """What tensors must have in common to be joined, or None for one that stays apart."""
+        return tuple(member.state)
+
     def _mixing(self, topology: Topology) -> list[torch.Tensor]:
         return mixing_matrices(topology, self._link.size, symmetric=True)
 
@@ -303,8 +306,8 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
     def _plan_for(self, members: list[Member]) -> Plan:
         pairs = []
         for m in members:
-            key, family = Key(self._seed, 0, m.number), None if self.has_residuals else (*m.state,)
-            pairs.append((m, Described(self._code(m), m.weight.shape, key, family)))
+            key = Key(self._seed, 0, m.number)
+            pairs.append((m, Described(self._code(m), m.weight.shape, key, self._family(m))))
         pairs.sort(key=lambda pair: repr(pair[1].kin))  # so that kin are neighbours
         device = one_device(type(self).__name__, (member.weight for member in members))
         batches = Batches([described for _, described in pairs], device)
