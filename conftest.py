@@ -5,10 +5,13 @@ import torch
 
 import cuda_tools
 
-GPU = pytest.param(
-    "gpu",
-    marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")],
-)
+GPU = pytest.param("gpu", marks=pytest.mark.gpu)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))
 
 
 def serve(backend):

@@ -19,7 +19,6 @@ def test_each_method_resumes_and_keeps_replicas_equal(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_nccl_gives_what_gloo_gives(tmp_path, ranks):
     on_gpus, on_cpus = (changes_on(backend, ranks, tmp_path) for backend in ("nccl", "gloo"))

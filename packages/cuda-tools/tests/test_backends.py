@@ -64,7 +64,6 @@ def test_the_report_fails_on_a_mismatch(monkeypatch, capsys):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 class TestOnGpu:
     def test_kernels_run_on_the_current_stream(self):
         source = torch.randn(100000, device="cuda")

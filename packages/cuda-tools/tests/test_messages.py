@@ -71,6 +71,13 @@ def test_top_k_is_exact_when_the_sample_misleads(device, sampled):
     compare(device, ["top_1%"], [x], feedback=False)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("pattern", ["heavy_tailed", "ties"])
+def test_a_full_gpu_gives_the_cpus_bits(pattern):
+    sources = [PATTERNS[pattern](9_000_001)] * len(CODES)
+    assert_same(run("cuda", CODES, sources), run("cpu", CODES, sources))
+
+
 def test_the_thread_count_does_not_matter():
     sources, results = [torch.randn(300_001) for _ in CODES], []
     for count in 1, 3:

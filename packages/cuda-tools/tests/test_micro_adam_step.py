@@ -133,7 +133,6 @@ def test_all_back_ends_and_thread_counts_give_the_same_bits(device, dtype, alpha
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 @pytest.mark.parametrize("quant_block_size", [64, 100000])
 def test_a_full_gpu_gives_the_cpus_bits(dtype, quant_block_size):
     settings = ct.MicroAdamSettings(lr=0.01, quant_block_size=quant_block_size)

@@ -36,6 +36,13 @@ def test_products_and_downdates(device, sizes, rank):
     assert distance(actual[0], actual[1]) < 1e-14
 
 
+@pytest.mark.gpu
+def test_a_full_gpu_gives_the_cpus_results():
+    assert (
+        max(map(distance, *(run(device, [5120, 2501], 35) for device in ("cuda", "cpu")))) < 1e-14
+    )
+
+
 def test_all_cpu_levels_and_thread_counts_give_the_same_bits():
     results = []
     for count, level in enumerate(set(ct.cpu_backends()) - {"emulated", "reference"}, 1):

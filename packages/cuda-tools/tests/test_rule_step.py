@@ -135,7 +135,6 @@ def test_damaged_state_changes_nothing(real_device, part, damage):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 def test_a_full_gpu_gives_the_cpus_bits(dtype):
     length = 6_000_001
     gradients = PATTERNS["heavy_tailed"](8 * length).view(8, length).to(dtype)

@@ -149,6 +149,24 @@ def test_the_sliding_factor_equals_a_fresh_one(device, size):
         assert distance(ours, theirs) < 1e-11
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", FORMS[:2], ids=str)
+def test_a_full_gpu_gives_the_cpus_results(form):
+    data = torch.randn(40, 9_000_001, device="cuda")
+    data[20:, ::128] += 100
+    (exact, dots), (expected, expected_dots) = (
+        run(device, data, 37, form, torch.bfloat16) for device in ("cuda", "cpu")
+    )
+    assert_same(exact, expected)
+    assert distance(dots, expected_dots) < 1e-13
+
+
+@pytest.mark.gpu
+def test_a_full_gpu_slides_a_factor_as_a_cpu_does():
+    data = torch.randn(1200, 20, dtype=torch.float64)
+    assert max(map(distance, slide("cuda", data, 1100), slide("cpu", data, 1100))) < 1e-11
+
+
 def test_damaged_offsets_stay_in_their_block(device):
     rows, _ = empty_window(100, 2, (0.1, 4096), torch.float32, device)
     rows.offsets[10:], rows.values[10:] = -1, 2

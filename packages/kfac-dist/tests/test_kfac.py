@@ -380,7 +380,6 @@ def test_a_compiled_model():
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 def test_only_decompositions_wait_for_the_device():
     model, kfac = preconditioned(device="cuda", inv_update_steps=9)
     stepped(model, kfac, range(2))
