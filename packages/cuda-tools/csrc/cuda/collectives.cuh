@@ -20,14 +20,38 @@ constexpr unsigned kWholeWarp = 0xFFFFFFFFu;
 CT_DEVICE int thread_index() { return static_cast<int>(threadIdx.x % kThreads); }
 CT_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
 CT_DEVICE int warp_index() { return thread_index() / kWarpSize; }
+CT_DEVICE uint32_t lower_lanes() { return (1u << lane_index()) - 1; }
+
+// Sums several numbers in little more than the shuffles of one: at first, each exchange halves what
+// a lane holds. A lane gets the sum of number lane * kCount / 32.
+template <int kCount>
+CT_DEVICE double warp_sums(double (&x)[kCount]) {
+#pragma unroll
+  for (int step = 1; step <= 5; ++step) {
+    const int distance = kWarpSize >> step, half = kCount >> step;
+    const bool upper = lane_index() & distance;
+    if (half == 0) x[0] += __shfl_xor_sync(kWholeWarp, x[0], distance);
+#pragma unroll
+    for (int i = 0; i < half; ++i) {
+      const double kept = upper ? x[i + half] : x[i], given = upper ? x[i] : x[i + half];
+      x[i] = kept + __shfl_xor_sync(kWholeWarp, given, distance);
+    }
+  }
+  return x[0];
+}
 
 // Adds in a fixed order. All lanes get the result.
 CT_DEVICE double warp_sum(double x) {
-#pragma unroll
-  for (int distance = kWarpSize / 2; distance; distance /= 2) {
-    x += __shfl_xor_sync(kWholeWarp, x, distance);
-  }
-  return x;
+  double one[] = {x};
+  return warp_sums(one);
+}
+
+// Likewise for a block, with room for a number from each warp.
+CT_DEVICE double block_sum(double x, double* by_warp) {
+  x = warp_sum(x);
+  if (lane_index() == 0) by_warp[warp_index()] = x;
+  __syncthreads();
+  return (by_warp[0] + by_warp[1]) + (by_warp[2] + by_warp[3]);
 }
 
 // The warp that does a block's serial work. It varies, to spread that over the four schedulers.
@@ -50,6 +74,22 @@ CT_DEVICE void for_strided(int first, int end, Body&& body) {
 template <int kUnroll = 1, class Body>
 CT_DEVICE void for_threads(int count, Body&& body) {
   for_strided<kThreads, kUnroll>(thread_index(), count, body);
+}
+
+// Adds term(i) for i = first, first + kStride, ... below `end`, with many loads in flight.
+template <int kStride, class Term>
+CT_DEVICE double strided_sum(int first, int end, Term&& term) {
+  constexpr int kInFlight = 16;
+  double sum = 0;
+#pragma unroll 1
+  for (; first < end; first += kInFlight * kStride) {
+    double terms[kInFlight];
+#pragma unroll
+    for (int j = 0; j < kInFlight; ++j) terms[j] = term(lesser(first + j * kStride, end - 1));
+#pragma unroll
+    for (int j = 0; j < kInFlight; ++j) sum += first + j * kStride < end ? terms[j] : 0;
+  }
+  return sum;
 }
 
 // A barrier must separate two uses of the same storage.

@@ -2,7 +2,7 @@
 // ones are scattered a sender at a time, as positions are distinct only within a message.
 #include <algorithm>
 
-#include "cuda/message_tiles.cuh"
+#include "cuda/bit_planes.cuh"
 
 namespace cuda_tools::CT_BACKEND {
 namespace {
@@ -11,46 +11,62 @@ struct SenderArguments : DecodeArguments {
   int32_t sender;
 };
 
-__global__ void __launch_bounds__(kThreads, 6)
-    decode_kernel(const __grid_constant__ DecodeArguments args, Scratch) {
-  Segment segment;
-  const DecodeItem item = args.items[find_segment(args, segment)];
-  if (item.sparse() && args.keep == 1) return;
-  const auto decoded = [&](int64_t i) {
-    float sum = args.keep ? item.target[i] * args.keep : 0;
-    for (int s = 0; !item.sparse() && s < args.sender_count; ++s) {
-      const uint32_t* const payload = args.senders[s].buffer + item.offset;
-      float value = bit_cast<float>(payload[item.codec == Codec::whole ? i : 0]);
-      if (item.codec == Codec::bfloat16) {
-        value = widen(reinterpret_cast<const BFloat16*>(payload)[i]);
-      } else if (item.codec == Codec::float16) {
-        value = widen(reinterpret_cast<const Float16*>(payload)[i]);
-      } else if (item.codec != Codec::whole) {
-        const uint32_t* const words = payload + item.plane_word(i);
-        uint32_t level = item.codec == Codec::sign;
-        for (int plane = 1; plane < item.planes(); ++plane)
-          level += level + (words[plane] >> i % 32 & 1);
-        value *= static_cast<float>(level);
-        if (words[0] >> i % 32 & 1) value = -value;
-      }
-      sum += value * args.senders[s].weight;
+// Calls add(turn, value) for each of the lane's elements in a dense message.
+template <Codec kCodec, class Add>
+CT_DEVICE void read_message(const DecodeItem& item, const Segment& segment, const uint32_t* payload,
+                            Add&& add) {
+  if constexpr (kCodec == Codec::sign || kCodec == Codec::levels) {
+    const int bits = kCodec == Codec::sign ? 0 : item.size;
+    const float scale = bit_cast<float>(payload[0]);
+    PlaneReader codes(payload, segment, bits + 1);
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      const uint32_t code = codes.get();
+      const float level = kCodec == Codec::sign ? 1 : static_cast<float>(code & ((1 << bits) - 1));
+      add(turn, bit_cast<float>(bits_of(scale * level) ^ code >> bits << 31));
     }
-    return sum;
-  };
-  segment.for_elements(decoded, [&](int64_t i, float sum) {
-    if (i < segment.end) item.target[i] = sum;
-  });
+  } else if constexpr (kCodec == Codec::whole || kCodec >= Codec::bfloat16) {
+    using T = std::conditional_t<kCodec == Codec::whole, float, HalfOf<kCodec>>;
+    const T* const values = reinterpret_cast<const T*>(payload) + segment.begin;
+    T fetched[kTurns] = {};
+    segment.for_turns([&](int turn, int i) { fetched[turn] = values[i]; });
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) add(turn, widen(fetched[turn]));
+  }
+}
+
+__global__ void __launch_bounds__(kThreads, 5)
+    decode_kernel(const __grid_constant__ DecodeArguments args, Scratch) {
+  const Segment segment(args, blockIdx.x);
+  const DecodeItem item = args.items[segment.item];
+  if (segment.length <= 0 || (item.sparse() && args.keep == 1)) return;
+  float* const target = item.target + segment.begin;
+  float sums[kTurns] = {};
+  if (args.keep) {
+    segment.for_turns([&](int turn, int i) { sums[turn] = target[i]; });
+    segment.for_turns([&](int turn, int) { sums[turn] *= args.keep; });
+  }
+#pragma unroll 1
+  for (int s = 0; !item.sparse() && s < args.sender_count; ++s) {
+    const Sender sender = args.senders[s];
+    with_codec(item.codec, [&](auto tag) {
+      read_message<decltype(tag)::value>(
+          item, segment, sender.buffer + item.offset,
+          [&](int turn, float value) { sums[turn] += value * sender.weight; });
+    });
+  }
+  segment.for_turns([&](int turn, int i) { target[i] = sums[turn]; });
 }
 
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     scatter_kernel(const __grid_constant__ SenderArguments args, Scratch) {
-  Segment segment;
-  const DecodeItem item = args.items[find_segment(args, segment)];
+  const Segment segment(args, tile_from_the_end());
+  const DecodeItem item = args.items[segment.item];
   if (!item.sparse()) return;
   const Sender sender = args.senders[args.sender];
   const uint32_t* const payload = sender.buffer + item.offset;
   const Positions positions(item, sender_key(item.key, sender.rank), payload, args.sender);
-  segment.for_entries(item, [&](int64_t j) {
+  segment.for_entries(item, [&](int j) {
     item.target[positions[j]] += bit_cast<float>(payload[j]) * sender.weight;
   });
 }

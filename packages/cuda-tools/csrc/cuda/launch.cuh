@@ -67,6 +67,10 @@ class Launcher {
     check(cudaLaunchKernelEx(&config, kernel, args, scratch), name_);
   }
 
+  void fill(void* memory, int byte, int64_t bytes) const {
+    check(cudaMemsetAsync(memory, byte, bytes, static_cast<cudaStream_t>(context_.stream)), name_);
+  }
+
  private:
   static constexpr int kDefaultSharedLimit = 48 << 10;
 

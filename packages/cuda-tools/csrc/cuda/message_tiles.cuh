@@ -2,54 +2,89 @@
 #pragma once
 
 #include "cuda/batch.cuh"
+#include "cuda/tiles.cuh"
 
 namespace cuda_tools::CT_BACKEND {
 
 constexpr int kSegment = kMessageTile / kWarps;
+constexpr int kTurns = kSegment / kWarpSize;
 
+template <Codec kCodec>
+using CodecTag = std::integral_constant<Codec, kCodec>;
+
+// Makes the codec a constant.
+template <class Body>
+CT_DEVICE void with_codec(Codec codec, Body&& body) {
+  switch (codec) {
+    case Codec::whole:
+      return body(CodecTag<Codec::whole>{});
+    case Codec::sign:
+      return body(CodecTag<Codec::sign>{});
+    case Codec::levels:
+      return body(CodecTag<Codec::levels>{});
+    case Codec::top_k:
+      return body(CodecTag<Codec::top_k>{});
+    case Codec::random_k:
+      return body(CodecTag<Codec::random_k>{});
+    case Codec::bfloat16:
+      return body(CodecTag<Codec::bfloat16>{});
+    case Codec::float16:
+      return body(CodecTag<Codec::float16>{});
+  }
+}
+
+// Tensors start at any multiple of four bytes, so accesses are coalesced but single.
 struct Segment {
-  int64_t index, begin, end;  // the index counts through all items
+  int64_t item, tile;  // the tile counts through all items
+  int begin, length;   // past the item's end, the length is not positive
+
+  template <class Item>
+  CT_DEVICE Segment(const Items<Item>& items, int64_t tile)
+      : item(first_above(items, items.count, tile)), tile(tile) {
+    const Coding& coding = items.items[item];
+    begin = (tile - (coding.end - coding.tiles())) * kMessageTile + warp_index() * kSegment;
+    length = lesser<int>(coding.length - begin, kSegment);
+  }
+
+  CT_DEVICE int64_t index() const { return tile * kWarps + warp_index(); }
 
   // A sparse message's entries are spread over all its segments.
   template <class Body>
   CT_DEVICE void for_entries(const Coding& coding, Body&& body) const {
-    const int64_t each = divide_up<int64_t>(coding.size, coding.tiles() * kWarps);
-    const int64_t first = begin / kSegment * each,
-                  last = lesser<int64_t>(first + each, coding.size);
-    for (int64_t j = first + lane_index(); j < last; j += kWarpSize) body(j);
+    const int each = divide_up<int64_t>(coding.size, coding.tiles() * kWarps);
+    const int first = begin / kSegment * each, last = lesser(first + each, coding.size);
+    for (int j = first + lane_index(); j < last; j += kWarpSize) body(j);
   }
 
-  // Calls use(i, fetch(i)) for the lane's elements. Past the end, where whole warps still call it,
-  // it gets zeros.
-  template <class Fetch, class Use>
+  // Calls body(turn, i) for the lane's elements, which count from the segment's start.
+  template <class Body>
+  CT_DEVICE void for_turns(Body&& body) const {
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      if (turn * kWarpSize < length - lane_index()) body(turn, turn * kWarpSize + lane_index());
+    }
+  }
+
+  // Calls use(i, fetch(i)) for the same. Past the end, where whole warps still call it, it gets
+  // zeros.
+  template <int kInFlight = 16, class Fetch, class Use>
   CT_DEVICE void for_elements(Fetch&& fetch, Use&& use) const {
-    constexpr int kInFlight = 8;
 #pragma unroll 1
-    for (int64_t first = begin; first < end; first += kInFlight * kWarpSize) {
+    for (int first = 0; first < length; first += kInFlight * kWarpSize) {
+      const int own = first + lane_index();
       decltype(fetch(0)) fetched[kInFlight] = {};
 #pragma unroll
       for (int turn = 0; turn < kInFlight; ++turn) {
-        const int64_t i = first + turn * kWarpSize + lane_index();
-        if (i < end) fetched[turn] = fetch(i);
+        const int i = own + turn * kWarpSize;
+        if (i < length) fetched[turn] = fetch(i);
       }
 #pragma unroll
-      for (int turn = 0; turn < kInFlight; ++turn) {
-        if (first + turn * kWarpSize < end)
-          use(first + turn * kWarpSize + lane_index(), fetched[turn]);
-      }
+      for (int turn = 0; turn < kInFlight; ++turn) use(own + turn * kWarpSize, fetched[turn]);
     }
   }
 };
 
-// The grid has a block for each tile. Returns its item's number.
-template <class Item>
-CT_DEVICE int64_t find_segment(const Items<Item>& items, Segment& segment) {
-  const int64_t which = first_above(items, items.count, blockIdx.x);
-  const Item& item = items.items[which];
-  segment.index = int64_t{blockIdx.x} * kWarps + warp_index();
-  segment.begin = (segment.index - (item.end - item.tiles()) * kWarps) * kSegment;
-  segment.end = lesser(segment.begin + kSegment, item.length);
-  return which;
-}
+// Tiles that a pass has just written are still in L2, so the next pass starts with the last.
+CT_DEVICE int64_t tile_from_the_end() { return gridDim.x - 1 - blockIdx.x; }
 
 }  // namespace cuda_tools::CT_BACKEND

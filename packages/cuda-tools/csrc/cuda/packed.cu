@@ -8,7 +8,7 @@ namespace cuda_tools::CT_BACKEND {
 namespace {
 
 // A block of threads takes one panel of rows by one chunk of columns.
-constexpr int kPanel = 64, kColumns = 8, kChunk = kColumns * kThreads;
+constexpr int kPanel = 64, kColumns = 4, kChunk = kColumns * kThreads;
 
 struct TiledBlock : PackedBlock {
   int64_t end;  // the number of tiles up to and including this block's
@@ -58,9 +58,17 @@ int64_t cut_into_tiles(const Context& context, TiledArguments& args) {
   return sums;
 }
 
+// Four neighbouring lanes share the terms, and all get the sum.
+template <class Term>
+CT_DEVICE double sum_of_four(int first, int end, Term&& term) {
+  double sum = strided_sum<4>(first + lane_index() % 4, end, term);
+  sum += __shfl_xor_sync(kWholeWarp, sum, 1);
+  return sum + __shfl_xor_sync(kWholeWarp, sum, 2);
+}
+
 CT_DEVICE void multiply_tile(const TiledArguments& args, const TiledBlock& block, int panel,
                              int chunk, double* by_warp) {
-  constexpr int kInFlight = 2;
+  constexpr int kInFlight = 4, kLanesEach = kWarpSize / kInFlight;
   const double* const x = args.x + block.start;
   const int top = panel * kPanel, bottom = lesser(top + kPanel, block.size);
   const int first = chunk * kChunk + thread_index();
@@ -69,25 +77,28 @@ CT_DEVICE void multiply_tile(const TiledArguments& args, const TiledBlock& block
   for (int c = 0; c < kColumns; ++c) {
     at_column[c] = first + c * kThreads < bottom ? x[first + c * kThreads] : 0;
   }
+  const double* next = block.row(top) + first;
 #pragma unroll 1
   for (int row = top; row < bottom; row += kInFlight) {
-    double entries[kInFlight][kColumns];
-#pragma unroll
-    for (int e = 0; e < kInFlight * kColumns; ++e) {
-      const int i = row + e / kColumns, j = first + e % kColumns * kThreads;
-      entries[e / kColumns][e % kColumns] = i < bottom && j <= i ? block.row(i)[j] : 0;
-    }
+    double entries[kInFlight][kColumns], at_row[kInFlight], sums[kInFlight] = {};
 #pragma unroll
     for (int r = 0; r < kInFlight; ++r) {
-      const int i = lesser(row + r, bottom - 1);
-      double sum = 0;
+      const int i = row + r, reach = i < bottom ? i - first : -1;
+      at_row[r] = x[lesser(i, bottom - 1)];
 #pragma unroll
-      for (int c = 0; c < kColumns; ++c) {
-        sum = fma(entries[r][c], at_column[c], sum);
-        if (first + c * kThreads != i) columns[c] = fma(entries[r][c], x[i], columns[c]);
-      }
-      sum = warp_sum(sum);
-      if (lane_index() == 0) by_warp[warp_index() * kPanel + row + r - top] = sum;
+      for (int c = 0; c < kColumns; ++c)
+        entries[r][c] = c * kThreads <= reach ? next[c * kThreads] : 0;
+      next += i + 1;
+    }
+#pragma unroll
+    for (int e = 0; e < kInFlight * kColumns; ++e) {
+      const int r = e / kColumns, c = e % kColumns;
+      sums[r] = fma(entries[r][c], at_column[c], sums[r]);
+      if (first + c * kThreads != row + r) columns[c] = fma(entries[r][c], at_row[r], columns[c]);
+    }
+    const double sum = warp_sums(sums);
+    if (lane_index() % kLanesEach == 0) {
+      by_warp[warp_index() * kPanel + row - top + lane_index() / kLanesEach] = sum;
     }
   }
 #pragma unroll
@@ -101,41 +112,52 @@ CT_DEVICE void multiply_tile(const TiledArguments& args, const TiledBlock& block
     for (int warp = 0; warp < kWarps; ++warp) sum += by_warp[warp * kPanel + i];
     args.sums[block.row_sums(chunk) + top + i] = sum;
   });
-  for (int r = warp_index(); chunk == 0 && r < args.matrix.rank; r += kWarps) {
-    const double* const u = args.matrix.low_rank_row(r, block);
-    double sum = 0;
-    for (int i = top + lane_index(); i < bottom; i += kWarpSize) sum = fma(u[i], x[i], sum);
-    sum = warp_sum(sum);
-    if (lane_index() == 0) args.sums[block.dots(r) + panel] = sum;
-  }
 }
 
-__global__ void __launch_bounds__(kThreads, 4)
+// Four threads take each row of U.
+CT_DEVICE void multiply_low_rank(const TiledArguments& args, const TiledBlock& block, int panel) {
+  const int top = panel * kPanel, bottom = lesser(top + kPanel, block.size);
+  for_threads(round_up(4 * args.matrix.rank, kWarpSize), [&](int thread) {
+    const int r = lesser(thread / 4, args.matrix.rank - 1);
+    const double *const u = args.matrix.low_rank_row(r, block), *const x = args.x + block.start;
+    const double sum = sum_of_four(top, bottom, [&](int i) { return u[i] * x[i]; });
+    if (thread == 4 * r) args.sums[block.dots(r) + panel] = sum;
+  });
+}
+
+__global__ void __launch_bounds__(kThreads, 6)
     multiply_kernel(const __grid_constant__ TiledArguments args, Scratch scratch) {
   args.for_tiles([&](const TiledBlock& block, int panel, int chunk) {
-    multiply_tile(args, block, panel, chunk, reinterpret_cast<double*>(scratch.get()));
+    multiply_tile(args, block, panel, chunk, reinterpret_cast<double*>(scratch.get<true>()));
+    if (chunk == panel * kPanel / kChunk) multiply_low_rank(args, block, panel);
   });
 }
 
 __global__ void __launch_bounds__(kThreads, 4)
     finish_kernel(const __grid_constant__ TiledArguments args, Scratch scratch) {
   double* const dots = reinterpret_cast<double*>(scratch.get());
+  const int rank = args.matrix.rank;
   args.for_tiles([&](const TiledBlock& block, int panel, int chunk) {
     if (chunk > 0) return;
-    for_threads(args.matrix.rank, [&](int r) {
-      double sum = 0;
-      for (int p = 0; p < block.panels(); ++p) sum += args.sums[block.dots(r) + p];
-      dots[r] = sum;
+    for_threads(round_up(4 * rank, kWarpSize), [&](int thread) {
+      const int r = lesser(thread / 4, rank - 1);
+      const double sum =
+          sum_of_four(0, block.panels(), [&](int p) { return args.sums[block.dots(r) + p]; });
+      if (thread == 4 * r) dots[r] = sum;
     });
     __syncthreads();
-    const int i = panel * kPanel + thread_index();
-    if (thread_index() >= kPanel || i >= block.size) return;
-    double sum = 0;
-    for (int c = 0; c <= i / kChunk; ++c) sum += args.sums[block.row_sums(c) + i];
-    for (int p = panel; p < block.panels(); ++p) sum += args.sums[block.column_sums(p) + i];
-    for (int r = 0; r < args.matrix.rank; ++r)
-      sum -= args.matrix.low_rank_row(r, block)[i] * dots[r];
-    args.out[block.start + i] += sum;
+    // Two threads take each row.
+    const int own = panel * kPanel + thread_index() / 2, i = lesser(own, block.size - 1);
+    const auto half_of = [&](int first, int end, auto term) {
+      return strided_sum<2>(first + thread_index() % 2, end, term);
+    };
+    double sum =
+        half_of(0, i / kChunk + 1, [&](int c) { return args.sums[block.row_sums(c) + i]; });
+    sum +=
+        half_of(panel, block.panels(), [&](int p) { return args.sums[block.column_sums(p) + i]; });
+    sum -= half_of(0, rank, [&](int r) { return args.matrix.low_rank_row(r, block)[i] * dots[r]; });
+    sum += __shfl_xor_sync(kWholeWarp, sum, 1);
+    if (own == i && thread_index() % 2 == 0) args.out[block.start + i] += sum;
   });
 }
 
@@ -160,7 +182,7 @@ __global__ void __launch_bounds__(kThreads, 4)
         for (int r = 0; r < args.matrix.rank; ++r) {
           const double* const u = args.matrix.low_rank_row(r, block);
           const double at_column = u[j];
-          for_held([&](double& entry, int i) { entry -= at_column * u[i]; });
+          for_held([&](double& entry, int i) { entry = fma(-at_column, u[i], entry); });
         }
         for_held([&](double entry, int i) { block.row(i)[j] = entry; });
       }
@@ -190,10 +212,9 @@ __global__ void kalman_dot_kernel(const __grid_constant__ PartedArguments args, 
 
 __global__ void kalman_gain_kernel(const __grid_constant__ PartedArguments args, Scratch) {
   if (warp_index() > 0) return;
-  double sum = 0;
-  for_strided<kWarpSize, 4>(lane_index(), kWarps * divide_up<int64_t>(args.length, args.kPart),
-                            [&](int i) { sum += args.by_warp[i]; });
-  sum = warp_sum(sum);
+  const int count = kWarps * divide_up<int64_t>(args.length, args.kPart);
+  const double sum =
+      warp_sum(strided_sum<kWarpSize>(lane_index(), count, [&](int i) { return args.by_warp[i]; }));
   if (lane_index() == 0) *args.gain = args.advance(sum);
 }
 

@@ -168,16 +168,15 @@ class Selector {
   CT_DEVICE void choose(Keys keys, int count, Emit&& emit) const {
     const WarpKeys<Keys> candidates(keys, count);
     const int32_t cut = threshold(candidates, shared_.bound, shared_.most, 0);
-    const uint32_t lower_lanes = (1u << lane_index()) - 1;
     int ties = k_ - candidates.count_above(cut);
     __syncwarp();  // `emit` may change the tile
 #pragma unroll 1
     for (int j = lane_index(), rank = 0; rank < k_; j += kWarpSize) {
       const int32_t key = j < count ? magnitude(keys[j]) : -1;
       const uint32_t tied = __ballot_sync(kWholeWarp, key == cut);
-      const bool taken = key > cut || (key == cut && __popc(tied & lower_lanes) < ties);
+      const bool taken = key > cut || (key == cut && __popc(tied & lower_lanes()) < ties);
       const uint32_t takers = __ballot_sync(kWholeWarp, taken);
-      if (taken) emit(rank + __popc(takers & lower_lanes), j);
+      if (taken) emit(rank + __popc(takers & lower_lanes()), j);
       rank += __popc(takers);
       ties -= __popc(tied);
     }

@@ -190,13 +190,16 @@ CT_DEVICE void for_packs(int length, Fetch&& fetch, Use&& use) {
   }
 }
 
-// Starts the first 16 KB of some memory on its way into L2.
-CT_DEVICE void prefetch([[maybe_unused]] const void* begin, [[maybe_unused]] int bytes) {
+CT_DEVICE void prefetch_sector([[maybe_unused]] const void* address) {
 #ifdef __CUDA_ARCH__
-  if (const int offset = thread_index() * 128; offset < bytes) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(begin) + offset));
-  }
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 #endif
+}
+
+// Starts the first 16 KB of some memory on its way into L2.
+CT_DEVICE void prefetch(const void* begin, int bytes) {
+  const int offset = thread_index() * 128;
+  if (offset < bytes) prefetch_sector(static_cast<const char*>(begin) + offset);
 }
 
 CT_DEVICE void prefetch(const DenseView& view, const Block& block) {

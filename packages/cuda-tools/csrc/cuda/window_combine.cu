@@ -10,10 +10,13 @@ CT_DEVICE void add_dense_rows(const CombineArguments& args, const Block& block, 
   double own[kColumns];
 #pragma unroll
   for (int j = 0; j < kColumns; ++j) own[j] = sums[lesser(dense_column<T>(j), block.length - 1)];
-  for_dense_rows<T>(args.rows, block, args.filled, [&](int row, auto value) {
-    const double coefficient = args.coefficients[row];
+  for_dense_rows<T>(args.rows, block, args.filled, [&](int first, auto count, auto value) {
 #pragma unroll
-    for (int j = 0; j < kColumns; ++j) own[j] += value(j) * coefficient;
+    for (int r = 0; r < decltype(count)::value; ++r) {
+      const double coefficient = args.coefficients[first + r];
+#pragma unroll
+      for (int j = 0; j < kColumns; ++j) own[j] += value(r, j) * coefficient;
+    }
   });
   __syncthreads();
 #pragma unroll
@@ -23,30 +26,76 @@ CT_DEVICE void add_dense_rows(const CombineArguments& args, const Block& block, 
   __syncthreads();
 }
 
-// All threads fetch entries, and then add them row by row. Positions within a row are distinct, so
-// a barrier between rows replaces atomics. Only an unfilled row repeats one, and it holds zeros.
+// Some consecutive runs of a block's entries, in a warp's registers. A run lies within one row, so
+// its positions are distinct. Only an unfilled row repeats one, and it holds zeros.
+template <class T>
+class Runs {
+ public:
+  static constexpr int kCount = 8, kPerLane = 2, kLength = kPerLane * kWarpSize;
+
+  CT_DEVICE void fetch(const CombineArguments& args, const Block& block, int first) {
+    const int k = args.rows.kept_in(block), per_row = divide_up(k, kLength);
+    const uint16_t* const offsets = args.rows.offsets + args.rows.start(block);
+    const T* const values = static_cast<T*>(args.rows.values) + args.rows.start(block);
+    int row = first / per_row, start = first % per_row * kLength;
+#pragma unroll
+    for (int run = 0; run < kCount; ++run) {
+      coefficients_[run] = args.coefficients[lesser(row, args.filled - 1)];
+#pragma unroll
+      for (int j = 0; j < kPerLane; ++j) {
+        const int entry = start + j * kWarpSize + lane_index();
+        const bool exists = row < args.filled && entry < k;
+        offsets_[run][j] = exists ? offsets[row * k + entry] : 0;
+        values_[run][j] = exists ? word_at(values + (row * k + entry)) : 0;
+      }
+      start += kLength;
+      if (start >= k) start = 0, ++row;
+    }
+  }
+
+  CT_DEVICE void add_to(double* sums, const Block& block) const {
+#pragma unroll
+    for (int run = 0; run < kCount; ++run) {
+      double terms[kPerLane], old[kPerLane];
+      const auto sum = [&](int j) -> double& {
+        return sums[clamp_offset(offsets_[run][j], block)];
+      };
+#pragma unroll
+      for (int j = 0; j < kPerLane; ++j) {
+        terms[j] = bit_cast<float>(values_[run][j] << (32 - 8 * sizeof(T))) * coefficients_[run];
+        old[j] = terms[j] != 0 ? sum(j) : 0;
+      }
+#pragma unroll
+      for (int j = 0; j < kPerLane; ++j) {
+        if (terms[j] != 0) sum(j) = old[j] + terms[j];
+      }
+      __syncwarp();
+    }
+  }
+
+ private:
+  // Each load has a register to itself, as packing two would wait for them.
+  static CT_DEVICE uint32_t word_at(const float* value) { return bits_of(*value); }
+  static CT_DEVICE uint32_t word_at(const BFloat16* value) { return value->bits; }
+
+  double coefficients_[kCount];
+  uint32_t offsets_[kCount][kPerLane], values_[kCount][kPerLane];
+};
+
+// Rows are added in order, without atomics. So the warps take turns: one adds its runs while the
+// loads of the others are under way.
 template <class T>
 CT_DEVICE void add_sparse_rows(const CombineArguments& args, const Block& block, double* sums) {
-  struct Entry {
-    double coefficient;
-    T value;
-    uint16_t offset;
-  };
-  const int k = args.rows.kept_in(block), entries = args.filled * k;
-  const uint16_t* const offsets = args.rows.offsets + args.rows.start(block);
-  const T* const values = static_cast<T*>(args.rows.values) + args.rows.start(block);
-  const auto fetch = [&](int i) {
-    return i < entries ? Entry{args.coefficients[i / k], values[i], offsets[i]} : Entry{};
-  };
-  for_packs<1, 8>(round_up(entries, kThreads), fetch, [&](int i, const Entry& entry) {
-    const double term = widen(entry.value) * entry.coefficient;
-    const int first = i - thread_index(), end = lesser(first + kThreads, entries);
+  const int runs = args.filled * divide_up(args.rows.kept_in(block), Runs<T>::kLength);
+  Runs<T> own;
+  own.fetch(args, block, warp_index() * own.kCount);
 #pragma unroll 1
-    for (int start = first / k * k; start < end; start += k) {
-      if (i >= start && i < start + k && term != 0) sums[clamp_offset(entry.offset, block)] += term;
-      __syncthreads();
-    }
-  });
+  for (int turn = 0; turn * own.kCount < runs; ++turn) {
+    const bool adds = turn % kWarps == warp_index();
+    if (adds) own.add_to(sums, block);
+    __syncthreads();
+    if (adds) own.fetch(args, block, (turn + kWarps) * own.kCount);
+  }
 }
 
 // Tensors start anywhere in a block, so accesses are coalesced but single.

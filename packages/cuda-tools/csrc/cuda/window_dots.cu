@@ -70,24 +70,40 @@ CT_DEVICE void push_sparse_row(const DotsArguments& args, const Block& block, Ti
 }
 
 // A sparse row shares few positions with the others. So all threads mark the entries that meet a
-// non-zero of x, with coalesced reads, and then each adds the marked terms of a row.
+// non-zero of x, eight at a time, and then each adds the marked terms of a row.
 template <class T, class Vector>
 CT_DEVICE void sparse_dots(const DotsArguments& args, const Block& block, Vector x, uint32_t* marks,
                            double* dots) {
-  const int k = args.rows.kept_in(block), entries = args.filled * k;
-  const uint16_t* const offsets = args.rows.offsets + args.rows.start(block);
-  const T* const values = static_cast<T*>(args.rows.values) + args.rows.start(block);
-  for_packs<1, 8>(
-      round_up(entries, kWarpSize), [&](int entry) { return offsets[lesser(entry, entries - 1)]; },
-      [&](int entry, uint16_t offset) {
-        const uint32_t word = __ballot_sync(kWholeWarp, x[clamp_offset(offset, block)] != 0);
-        if (lane_index() == 0) marks[entry / 32] = word;
+  const int k = args.rows.kept_in(block);
+  const uint16_t* offsets = args.rows.offsets + args.rows.start(block);
+  // Entries are counted from the aligned address before the first.
+  const int skipped = reinterpret_cast<uintptr_t>(offsets) % 16 / 2;
+  const int end = skipped + args.filled * k, packed_end = end / 8 * 8,
+            packed_begin = skipped ? 8 : 0;
+  const T* const values = static_cast<T*>(args.rows.values) + args.rows.start(block) - skipped;
+  offsets -= skipped;
+  uint8_t* const mark_bytes = reinterpret_cast<uint8_t*>(marks);
+  for_packs<8, 4>(
+      packed_end - packed_begin,
+      [&](int i) { return *reinterpret_cast<const uint4*>(offsets + packed_begin + i); },
+      [&](int i, uint4 pack) {
+        const uint32_t pairs[] = {pack.x, pack.y, pack.z, pack.w};
+        uint32_t met = 0;
+#pragma unroll
+        for (int j = 0; j < 8; ++j) {
+          if (x[clamp_offset(pairs[j / 2] >> j % 2 * 16, block)] != 0) met |= 1 << j;
+        }
+        if (met) prefetch_sector(values + packed_begin + i);
+        mark_bytes[(packed_begin + i) / 8] = met;
       });
+  // Marking too many does no harm.
+  if (thread_index() == 0 && skipped) mark_bytes[0] = 0xFF;
+  if (thread_index() == 0) mark_bytes[packed_end / 8] = 0xFF;
   __syncthreads();
   for_threads(args.filled, [&](int row) {
     double sum = dots[row];
-    for (int first = row * k, end = first + k; first < end; first = (first | 31) + 1) {
-      uint32_t word = marks[first / 32] >> first % 32 & positions_below(end, first);
+    for (int first = skipped + row * k, last = first + k; first < last; first = (first | 31) + 1) {
+      uint32_t word = marks[first / 32] >> first % 32 & positions_below(last, first);
       for (; word; word &= word - 1) {
         const int entry = first + __ffs(word) - 1;
         sum += double{widen(values[entry])} * x[clamp_offset(offsets[entry], block)];
@@ -142,12 +158,16 @@ __global__ void __launch_bounds__(kThreads, 4)
                : args.vector          ? args.vector[block.begin + column]
                                       : tile[column];
       }
-      for_dense_rows<T>(args.rows, block, args.filled, [&](int row, auto value) {
-        double sum = 0;
+      for_dense_rows<T>(args.rows, block, args.filled, [&](int first, auto count, auto value) {
+        constexpr int kRows = decltype(count)::value, kLanesEach = kWarpSize / kRows;
+        double own[kRows] = {};
 #pragma unroll
-        for (int j = 0; j < kColumns; ++j) sum = fma(value(j), x[j], sum);
-        sum = warp_sum(sum);
-        if (lane_index() == 0) sums[row] += sum;
+        for (int i = 0; i < kRows * kColumns; ++i) {
+          const int r = i / kColumns, j = i % kColumns;
+          own[r] = fma(value(r, j), x[j], own[r]);
+        }
+        const double sum = warp_sums(own);
+        if (lane_index() % kLanesEach == 0) sums[first + lane_index() / kLanesEach] += sum;
       });
       __syncthreads();
     }
@@ -161,14 +181,11 @@ __global__ void __launch_bounds__(kThreads, 4)
 }
 
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
-    add_parts_kernel(const __grid_constant__ PartArguments args, Scratch) {
-  const int row = blockIdx.x * kWarps + warp_index();
-  if (row >= args.filled) return;
-  double sum = 0;
-  for_strided<kWarpSize, 8>(lane_index(), static_cast<int>(args.parts.count),
-                            [&](int64_t part) { sum += args.partial[part * args.filled + row]; });
-  sum = warp_sum(sum);
-  if (lane_index() == 0) args.dots[row] += sum;
+    add_parts_kernel(const __grid_constant__ PartArguments args, Scratch scratch) {
+  const auto partial = [&](int64_t part) { return args.partial[part * args.filled + blockIdx.x]; };
+  const double sum = block_sum(strided_sum<kThreads>(thread_index(), args.parts.count, partial),
+                               reinterpret_cast<double*>(scratch.get<true>()));
+  if (thread_index() == 0) args.dots[blockIdx.x] += sum;
 }
 
 }  // namespace
@@ -183,7 +200,7 @@ void window_dots(const Context& context, const DotsArguments& dots) {
   if (!args.vector) {
     args.gradients.pieces = upload(context, dots.gradients.pieces, dots.gradients.count);
   }
-  const int64_t marks = 4 * divide_up(args.filled * rows.kept, 32);
+  const int64_t marks = 4 * divide_up(args.filled * rows.kept + 8, 32);
   const int64_t spare = rows.offsets ? greater(Selector::scratch_bytes(rows.kept), marks)
                                      : kWarps * args.filled * int64_t{sizeof(double)};
   const Launcher launcher(context, "window_dots");
@@ -191,7 +208,7 @@ void window_dots(const Context& context, const DotsArguments& dots) {
   launcher.run(rows.offsets ? (wide ? sparse_dots_kernel<float> : sparse_dots_kernel<BFloat16>)
                             : (wide ? dense_dots_kernel<float> : dense_dots_kernel<BFloat16>),
                args, parts.count, args.spare_offset + round_up<int64_t>(spare, 16));
-  launcher.run(add_parts_kernel, args, divide_up(args.filled, kWarps), 0);
+  launcher.run(add_parts_kernel, args, args.filled, kWarps * sizeof(double));
 }
 
 }  // namespace cuda_tools::CT_BACKEND

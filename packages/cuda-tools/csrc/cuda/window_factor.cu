@@ -1,5 +1,5 @@
-// The sliding Cholesky factor, in one block of threads and panels of 32 rows. One warp does the
-// serial work of a panel's own triangle in shared memory, and all threads then do the rest.
+// The sliding Cholesky factor, in panels of 32 ages. Each panel has a warp, which takes in what
+// the panels before it post, solves its own triangle, and posts the result.
 #include "cuda/launch.cuh"
 
 namespace cuda_tools::CT_BACKEND {
@@ -7,149 +7,180 @@ namespace {
 
 constexpr int kPanel = kWarpSize;
 
-// Two vectors follow it, ordered by age.
-struct Shared {
-  double triangle[kPanel][kPanel + 1];
-  Elimination turns[kPanel];
-  double sums[kPanel];
-};
-
-class Sliding {
+// A number that one warp leaves for others. All its bits are set until then.
+class Post {
  public:
-  CT_DEVICE Sliding(const FactorArguments& args, char* scratch)
-      : args_(args),
-        retained_(args.size - 1),
-        shared_(*reinterpret_cast<Shared*>(scratch)),
-        dropped_(reinterpret_cast<double*>(scratch + sizeof(Shared))),
-        vector_(dropped_ + args.size) {}
-
-  CT_DEVICE void run() const {
-    for_threads(args_.size, [&](int age) {
-      const int slot = args_.slot(age);
-      args_.record_dot(slot);
-      vector_[age] = args_.dots[slot];
-      dropped_[age] = entry(retained_, age);
-      entry(retained_, age) = 0;
-    });
-    double explained = 0;
-    for (int first = 0; first < retained_; first += kPanel) {
-      const int count = load_triangle(first);
-      if (warp_index() == 0) explained += eliminate_triangle(first, count);
-      __syncthreads();
-      for_triangle(first, count, [](double& global, double held) { global = held; });
-      eliminate_rest(first);
-    }
-    if (warp_index() == 0) {
-      const double pivot = args_.last_pivot(warp_sum(explained));
-      if (lane_index() == 0) {
-        entry(retained_, retained_) = pivot;
-        vector_[retained_] = args_.size / pivot / pivot;
-      }
-    }
-    for (int first = round_up(retained_, kPanel) - kPanel; first >= 0; first -= kPanel) {
-      substitute_back(first, load_triangle(first));
-    }
-    __syncthreads();
-    for_threads(args_.size, [&](int age) { args_.solution[args_.slot(age)] = vector_[age]; });
-  }
+  CT_DEVICE void put(double x) { bits_ = bit_cast<int64_t>(x == x ? x : double{NAN}); }
+  CT_DEVICE int64_t peek() const { return bits_; }
 
  private:
-  CT_DEVICE double& entry(int row_age, int column_age) const {
-    return args_.factor_row(args_.slot(row_age))[args_.slot(column_age)];
-  }
-
-  template <class Visit>
-  CT_DEVICE void for_triangle(int first, int count, Visit visit) const {
-    const int column = lane_index();
-    for_strided<kWarps, kPanel / kWarps>(warp_index(), kPanel, [&](int row) {
-      if (row <= column && column < count) {
-        visit(entry(first + row, first + column), shared_.triangle[row][column]);
-      }
-    });
-  }
-
-  // Returns the panel's height, between two barriers.
-  CT_DEVICE int load_triangle(int first) const {
-    const int count = lesser(kPanel, retained_ - first);
-    __syncthreads();
-    for_triangle(first, count, [](double global, double& held) { held = global; });
-    __syncthreads();
-    return count;
-  }
-
-  // Each lane has one column. Returns the square of its entry in the new column.
-  CT_DEVICE double eliminate_triangle(int first, int count) const {
-    const int lane = lane_index(), age = first + lesser(lane, count - 1);
-    double dropped = dropped_[age], dot = vector_[age];
-    for (int row = 0; row < count; ++row) {
-      double& held = shared_.triangle[row][lane];
-      if (lane == row) shared_.turns[row] = Elimination::at(held, dropped, dot);
-      __syncwarp();
-      if (lane > row && lane < count) shared_.turns[row].apply(held, dropped, dot);
-    }
-    if (lane >= count) return 0;
-    const double solved = entry(age, retained_) = shared_.turns[lane].solved;
-    return solved * solved;
-  }
-
-  // Only a whole panel has columns after it.
-  CT_DEVICE void eliminate_rest(int first) const {
-    for (int age = first + kPanel + thread_index(); age < retained_; age += kThreads) {
-      double held[kPanel], dropped = dropped_[age], dot = vector_[age];
-#pragma unroll
-      for (int row = 0; row < kPanel; ++row) held[row] = entry(first + row, age);
-#pragma unroll
-      for (int row = 0; row < kPanel; ++row) {
-        shared_.turns[row].apply(held[row], dropped, dot);
-        entry(first + row, age) = held[row];
-      }
-      dropped_[age] = dropped, vector_[age] = dot;
-    }
-  }
-
-  CT_DEVICE void substitute_back(int first, int count) const {
-    constexpr int kRows = kPanel / kWarps;
-    const int lane = lane_index(), top = warp_index() * kRows;
-    double sums[kRows] = {};
-    for (int age = first + count + lane; age < args_.size; age += kWarpSize) {
-#pragma unroll
-      for (int r = 0; r < kRows; ++r) {
-        sums[r] += entry(first + lesser(top + r, count - 1), age) * vector_[age];
-      }
-    }
-#pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      const double sum = warp_sum(sums[r]);
-      if (lane == 0) shared_.sums[top + r] = sum;
-    }
-    __syncthreads();
-    if (warp_index() != 0) return;
-    double sum = shared_.sums[lane];
-    const double scale = lane < count ? -1 / shared_.triangle[lane][lane] : 0;
-    for (int row = count - 1; row >= 0; --row) {
-      const double solved = __shfl_sync(kWholeWarp, sum * scale, row);
-      if (lane < row) sum += shared_.triangle[lane][row] * solved;
-    }
-    if (lane < count) vector_[first + lane] = sum * scale;
-  }
-
-  const FactorArguments& args_;
-  const int retained_;
-  Shared& shared_;
-  double* const dropped_;
-  double* const vector_;  // the dot products, and later the solution
+  volatile int64_t bits_;
 };
 
+// The whole warp waits until each lane has its numbers.
+template <int kCount>
+CT_DEVICE void collect(const Post* posts, double (&numbers)[kCount]) {
+  for (bool missing = true; __ballot_sync(kWholeWarp, missing);) {
+    missing = false;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const int64_t bits = posts[i].peek();
+      missing |= bits == -1, numbers[i] = bit_cast<double>(bits);
+    }
+  }
+}
+
+struct PanelArguments : FactorArguments {
+  int32_t* ticket;  // starts at -1
+  Post* turns;      // the three numbers of each age's Elimination
+  Post* solved;     // the solution, by age
+
+  CT_INLINE int panels() const { return divide_up(size, kPanel); }
+  CT_INLINE int retained() const { return size - 1; }
+
+  CT_DEVICE double& entry(int row_age, int column_age) const {
+    return factor_row(slot(row_age))[slot(column_age)];
+  }
+
+  // Warps wait only for those with lower numbers, which are thus sure to be running.
+  CT_DEVICE int draw_number() const {
+    return __shfl_sync(kWholeWarp, lane_index() == 0 ? atomicAdd(ticket, 1) + 1 : 0, 0);
+  }
+};
+
+// What the rotations of the triangle's earlier rows will have made of the lane's dropped entry. A
+// forward substitution gives that without waiting for their roots (Gill et al., 1974).
+CT_DEVICE double rotated_at_pivot(const double (&column)[kPanel], double pivot, double dropped) {
+  const double inverse = 1 / pivot;
+  double squares = 1;
+#pragma unroll
+  for (int row = 0; row < kPanel - 1; ++row) {
+    const double ratio = __shfl_sync(kWholeWarp, dropped * inverse, row);
+    dropped = fma(-ratio, column[row], dropped);
+    if (row < lane_index()) squares = fma(ratio, ratio, squares);
+  }
+  return dropped / sqrt(squares);
+}
+
+// Each lane has a column.
 __global__ void __launch_bounds__(kThreads, 1)
-    slide_factor_kernel(const __grid_constant__ FactorArguments args, Scratch scratch) {
-  Sliding(args, scratch.get()).run();
+    eliminate_kernel(const __grid_constant__ PanelArguments args, Scratch scratch) {
+  Elimination* const turns =
+      reinterpret_cast<Elimination*>(scratch.get<true>()) + warp_index() * kPanel;
+  const int lane = lane_index(), first = args.draw_number() * kPanel, age = first + lane;
+  if (first >= args.size) return;
+  if (age < args.size) args.record_dot(args.slot(age));
+  const bool inside = age < args.retained();
+  double own[kPanel], pivot = 1, dropped = 0, dot = 0;
+#pragma unroll
+  for (int row = 0; row < kPanel; ++row)
+    own[row] = inside && row < lane ? args.entry(first + row, age) : 0;
+  if (inside) {
+    pivot = args.entry(age, age), dot = args.dots[args.slot(age)];
+    dropped = args.entry(args.retained(), age);
+    args.entry(args.retained(), age) = 0;
+  }
+
+#pragma unroll 1
+  for (int top = 0; top < first; top += kPanel) {
+    double held[kPanel], posted[3];
+#pragma unroll
+    for (int row = 0; row < kPanel; ++row) held[row] = inside ? args.entry(top + row, age) : 0;
+    collect(args.turns + 3 * (top + lane), posted);
+    turns[lane] = {posted[0], posted[1], posted[2]};
+    __syncwarp();
+#pragma unroll
+    for (int row = 0; row < kPanel; ++row) {
+      turns[row].apply(held[row], dropped, dot);
+      if (inside) args.entry(top + row, age) = held[row];
+    }
+    __syncwarp();
+  }
+
+  const Elimination turn = turns[lane] =
+      Elimination::at(pivot, rotated_at_pivot(own, pivot, dropped), 1);
+  __syncwarp();
+#pragma unroll
+  for (int row = 0; row < kPanel - 1; ++row) {
+    const double solved = __shfl_sync(kWholeWarp, dot * turn.solved, row);
+    const Elimination earlier{turns[row].cosine, turns[row].sine, solved};
+    if (row < lane) earlier.apply(own[row], dropped, dot);
+  }
+  Post* const posts = args.turns + 3 * age;
+  posts[0].put(turn.cosine), posts[1].put(turn.sine), posts[2].put(dot * turn.solved);
+  if (!inside) return;
+  args.entry(age, age) = pivot, args.entry(age, args.retained()) = dot * turn.solved;
+#pragma unroll
+  for (int row = 0; row < kPanel; ++row) {
+    if (row < lane) args.entry(first + row, age) = own[row];
+  }
+}
+
+CT_DEVICE double newest_pivot(const PanelArguments& args) {
+  const double explained = strided_sum<kWarpSize>(lane_index(), args.retained(), [&](int age) {
+    const double solved = args.entry(age, args.retained());
+    return solved * solved;
+  });
+  return args.last_pivot(warp_sum(explained));
+}
+
+using RowSums = double[kPanel][kPanel + 1];
+
+// Each lane sums over its columns of the later panels, and then has a row of the triangle.
+__global__ void __launch_bounds__(kThreads, 1)
+    substitute_kernel(const __grid_constant__ PanelArguments args, Scratch scratch) {
+  RowSums& by_lane = reinterpret_cast<RowSums*>(scratch.get<true>())[warp_index()];
+  const int lane = lane_index(), last = (args.panels() - 1) * kPanel;
+  const int first = last - args.draw_number() * kPanel, age = first + lane;
+  if (first < 0) return;
+  double own[kPanel], sums[kPanel] = {}, sum = 0;
+#pragma unroll
+  for (int column = 0; column < kPanel; ++column) {
+    own[column] = lane < column && first + column < args.size ? args.entry(age, first + column) : 0;
+  }
+  double pivot = age < args.retained() ? args.entry(age, age) : 1;
+  if (first == last) {
+    const double newest = newest_pivot(args);
+    if (age == args.retained()) args.entry(age, age) = pivot = newest, sum = -args.size / newest;
+  }
+  const double scale = -1 / pivot;
+
+#pragma unroll 1
+  for (int left = last; left > first; left -= kPanel) {
+    const int column = lesser(left + lane, args.retained());  // those past the end post zeros
+    double held[kPanel], solved[1];
+#pragma unroll
+    for (int row = 0; row < kPanel; ++row) held[row] = args.entry(first + row, column);
+    collect(args.solved + left + lane, solved);
+#pragma unroll
+    for (int row = 0; row < kPanel; ++row) sums[row] = fma(held[row], solved[0], sums[row]);
+  }
+#pragma unroll
+  for (int row = 0; row < kPanel; ++row) by_lane[row][lane] = sums[row];
+  __syncwarp();
+#pragma unroll
+  for (int other = 0; other < kPanel; ++other) sum += by_lane[lane][other];
+
+#pragma unroll
+  for (int column = kPanel - 1; column > 0; --column) {
+    sum = fma(own[column], __shfl_sync(kWholeWarp, sum * scale, column), sum);
+  }
+  args.solved[age].put(sum * scale);
+  if (age < args.size) args.solution[args.slot(age)] = sum * scale;
 }
 
 }  // namespace
 
-void slide_factor(const Context& context, const FactorArguments& args) {
-  Launcher(context, "slide_factor")
-      .run(slide_factor_kernel, args, 1, sizeof(Shared) + 2 * args.size * sizeof(double));
+void slide_factor(const Context& context, const FactorArguments& given) {
+  const Launcher launcher(context, "slide_factor");
+  const int64_t ages = round_up(given.size, kPanel), blocks = divide_up(given.size, kThreads);
+  const int64_t bytes = 4 * ages * sizeof(Post) + 2 * sizeof(int32_t);
+  Post* const posts = reinterpret_cast<Post*>(context.allocate(bytes));
+  launcher.fill(posts, 0xFF, bytes);
+  PanelArguments args{given, reinterpret_cast<int32_t*>(posts + 4 * ages), posts, posts + 3 * ages};
+  launcher.run(eliminate_kernel, args, blocks, kThreads * sizeof(Elimination));
+  ++args.ticket;
+  launcher.run(substitute_kernel, args, blocks, kWarps * sizeof(RowSums));
 }
 
 }  // namespace cuda_tools::CT_BACKEND
