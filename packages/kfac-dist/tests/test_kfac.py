@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import cuda_tools
-from kfac_dist import DecompositionWarning, KFACParamScheduler, KFACPreconditioner
+from kfac_dist import DecompositionWarning, KFACParamScheduler, KFACPreconditioner, batching
 from support.data import assert_same, distance, through_a_file
 from support.kfac_cases import METHODS, Training, gradients_of
 from support.optimizers import loss_of, make_model
@@ -184,8 +184,9 @@ def test_a_shared_input_is_summed_and_decomposed_once():
         mock.patch.object(cuda_tools, "eigh", wraps=cuda_tools.eigh) as decomposed,
     ):
         run.run([0])
-    # Six layers run, and the embedding's A is diagonal.
-    assert summed.call_count == decomposed.call_count == 2 * 6 - 2
+    # Six layers run, one has two groups, and the embedding's A is diagonal.
+    assert summed.call_count == 2 * 6 - 2
+    assert sum(len(call.args[0]) for call in decomposed.call_args_list) == 2 * 7 - 2
     assert "9 (as gate)" in run.kfac.summary()
     x = torch.randn(4, 8).double()
     run.model.zero_grad()
@@ -193,6 +194,40 @@ def test_a_shared_input_is_summed_and_decomposed_once():
     run.kfac.param_groups[0]["inv_update_steps"] = 1
     run.kfac.step()
     assert "(as gate)" not in run.kfac.summary()
+
+
+@pytest.mark.parametrize("method", ["eigen", "inverse", "inverse_pi"])
+@pytest.mark.parametrize("options", [{}, {"max_factor_size": 8}, {"diag_blocks": 2}], ids=str)
+def test_layers_of_one_form_get_what_each_would_alone(real_device, method, options):
+    def run():
+        torch.manual_seed(0)
+        layers = [nn.Conv1d(6, 6, 3, padding=1, groups=1 + n % 2) for n in range(6)]
+        model = nn.Sequential(*layers).to(real_device, torch.float64)
+        kfac = KFACPreconditioner(model, compute_method=method, inv_dtype=torch.float64, **options)
+        model(torch.randn(9, 6, 5).to(real_device, torch.float64)).square().mean().backward()
+        kfac.step()
+        return gradients_of(model)
+
+    with mock.patch.object(batching, "is_small", return_value=False):
+        alone = run()
+    assert distance(run(), alone) < 1e-12
+
+
+def test_a_factor_that_needs_more_damping_does_not_pass_that_on(real_device):
+    def last_gradient(first_factor):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).to(real_device)
+        kfac = KFACPreconditioner(model, compute_method="inverse", damping=1e-4, kl_clip=None)
+        saved = kfac.state_dict() | {"steps": 1}
+        saved["layers"]["0"] |= {"A": first_factor, "seen": True}
+        saved["layers"]["1"]["seen"] = True
+        kfac.load_state_dict(saved)
+        model(torch.randn(9, 4).to(real_device)).sum().backward()
+        kfac.step()
+        return gradients_of(model[1])
+
+    indefinite = torch.diag(torch.tensor([1, 1, 1, 1, -1e-3]))
+    assert distance(last_gradient(indefinite), last_gradient(torch.eye(5))) < 1e-5
 
 
 def test_dead_units_and_a_singular_factor():

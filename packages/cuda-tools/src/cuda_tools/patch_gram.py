@@ -51,13 +51,20 @@ def _by_products(
     weight: float,
 ) -> None:
     size = images.shape[1] * math.prod(patches.kernel) // len(out)
-    total = out.new_zeros(len(out), size, size)
+    # Products of 16-bit numbers are exact in float32, and a GPU's tensor cores take those.
+    narrow = images.is_cuda and images.itemsize == 2 and out.dtype == torch.float32
+    is_scaled = isinstance(scale, torch.Tensor) or scale != 1
     for chunk in _chunks(images, patches):
-        rows = out.new_empty(chunk.shape).copy_(chunk).view(-1, len(out), size).transpose(0, 1)
-        if isinstance(scale, torch.Tensor) or scale != 1:
-            rows *= scale
-        total.baddbmm_(rows.mT, rows)
-    pack_triangle(total, add_to=out, weight=weight)
+        dtype = images.dtype if narrow else out.dtype
+        rows = chunk.to(dtype, memory_format=torch.contiguous_format)
+        rows = rows.reshape(-1, len(out), size).transpose(0, 1)
+        if narrow:
+            gram = torch.bmm(rows.mT, rows, out_dtype=out.dtype)
+            gram = gram.mul_(scale).mul_(scale) if is_scaled else gram
+        else:
+            rows = rows * scale if is_scaled else rows
+            gram = torch.bmm(rows.mT, rows)
+        pack_triangle(gram, add_to=out, weight=weight)
 
 
 def add_patch_gram(

@@ -7,7 +7,7 @@ import warnings
 import torch
 
 import cuda_tools
-from kfac_dist import decomposition, sharing
+from kfac_dist import batching, decomposition, sharing
 from kfac_dist.averages import Averages
 from kfac_dist.decomposition import Decomposition, DecompositionWarning
 from kfac_dist.factor import Factor
@@ -54,12 +54,13 @@ class Decomposer:
         self.held = {factor: held for factor, held in self.held.items() if factor in kept}
 
     def receive(self, layer: Layer) -> tuple[Decomposition, Decomposition]:
-        """Return a layer's A and G, waiting only for those. Leaders must be asked for first."""
+        """Return a layer's A and G, waiting only for those."""
         assert self.plan
-        for name, factor in layer.factors.items():
-            if arrivals := self._arriving.pop(factor, None):
-                self._accept(layer, name, [arrival() for arrival in arrivals])
-        self.held[layer.a] = self.held[self.plan.leader_of[layer].a].to(layer.device)
+        leader = self.plan.leader_of[layer]
+        for owner, name in (leader, "A"), (layer, "G"):
+            if arrivals := self._arriving.pop(owner.factors[name], None):
+                self._accept(owner, name, [arrival() for arrival in arrivals])
+        self.held[layer.a] = self.held[leader.a].to(layer.device)
         self.held[layer.g] = self.held[layer.g].to(layer.device)
         return self.held[layer.a], self.held[layer.g]
 
@@ -92,11 +93,11 @@ class Decomposer:
         # With inverse_pi, each layer damps A differently.
         if options.compute_method != "inverse_pi" and options.pooling_ranks == options.ranks:
             alike: dict[object, list[int]] = collections.defaultdict(list)
-            for number, (layer, seen) in enumerate(
-                zip(layers, averages.seen.tolist(), strict=True)
-            ):
+            totals = [layer.a.on(layer.device).sum().to(layers[0].device) for layer in layers]
+            marks = zip(averages.seen.tolist(), torch.stack(totals).tolist(), strict=True)
+            for number, (layer, mark) in enumerate(zip(layers, marks, strict=True)):
                 a = layer.a.on(layer.device)
-                earlier = alike[layer.a.form, layer.is_convolution, a.device, seen, a.sum().item()]
+                earlier = alike[layer.a.form, layer.is_convolution, a.device, mark]
                 numbers[number] = next(
                     (n for n in earlier if layers[n].a.on(a.device).equal(a)), number
                 )
@@ -158,34 +159,55 @@ class Decomposer:
         world.flush()
         return {job: tickets[job]().div_(world.ranks.size) for job in own}
 
-    def _decompose_all(self, averages: dict[Job, torch.Tensor]) -> dict[Job, Decomposition | None]:
-        def decompose(job: Job) -> Decomposition | None:
+    def _decompose_all(self, averages: dict[Job, torch.Tensor]) -> dict[Job, Decomposition]:
+        def decompose(jobs: list[Job]) -> dict[Job, Decomposition]:
             # An owner that raised would leave its team waiting.
             try:
-                return self._decompose(job, averages[job])
+                return self._decompose({job: averages[job] for job in jobs})
             except Exception as error:
-                self._errors[job.factor] = repr(error)
-                return None
+                if len(jobs) == 1:
+                    self._errors[jobs[0].factor] = repr(error)
+                return {}
 
-        small = [
-            job for job in averages if averages[job].is_cpu and job.size in _SIZES_FOR_ONE_THREAD
-        ]
-        small.sort(key=lambda job: -job.size)
-        results = dict(zip(small, cuda_tools.map_on_threads(decompose, small), strict=True))
-        return results | {job: decompose(job) for job in averages if job not in results}
+        # A result's bits may depend on its batch, so all ranks batch replicated jobs alike.
+        forms = {
+            job: (
+                2 * a.numel(),
+                (a.shape, a.dtype, a.device, job.factor.form.diagonal, job.replicated),
+            )
+            for job, a in averages.items()
+            if batching.is_small(2 * a.numel(), a.device)
+        }
+        results: dict[Job, Decomposition] = {}
+        for batch in batching.batches(forms):
+            results |= decompose(batch)
+        rest = sorted((job for job in averages if job not in results), key=lambda job: -job.size)
+        threaded: list[list[Job]] = []
+        for job in rest:
+            if averages[job].is_cpu and job.size in _SIZES_FOR_ONE_THREAD:
+                threaded.append([job])
+            else:
+                results |= decompose([job])
+        for done in cuda_tools.map_on_threads(decompose, threaded):
+            results |= done
+        return results
 
-    def _decompose(self, job: Job, average: torch.Tensor) -> Decomposition | None:
-        dtype = self._options.inv_dtype
-        average, shift = (
-            average.to(torch.promote_types(average.dtype, dtype)),
-            self._dampings.get(job.factor),
-        )
+    def _decompose(self, averages: dict[Job, torch.Tensor]) -> dict[Job, Decomposition]:
+        """Jobs that fail together are not retried, as that would change the sound ones too."""
+        dtype, (job, *others) = self._options.inv_dtype, averages
+        average = torch.cat([*averages.values()]) if others else averages[job]
+        average = average.to(torch.promote_types(average.dtype, dtype))
+        shift = torch.cat([self._dampings[j.factor] for j in averages]) if self._dampings else None
+        result: Decomposition | None
         if job.factor.form.diagonal:
-            return decomposition.of_diagonal(average, shift).to(dtype)
-        matrices = cuda_tools.unpack_triangle(average)
-        result = (
-            decomposition.eigen(matrices)
-            if shift is None
-            else decomposition.inverse(matrices, shift)
-        )
-        return result and result.to(dtype)
+            result = decomposition.of_diagonal(average, shift)
+        elif shift is None:
+            result = decomposition.eigen(cuda_tools.unpack_triangle(average), retries=not others)
+        else:
+            matrices = cuda_tools.unpack_triangle(average)
+            result = decomposition.inverse(matrices, shift, retries=not others)
+        if result is None:
+            return {}
+        whole = result.to(dtype)
+        parts = decomposition.unstacked(whole, len(averages)) if others else [whole]
+        return dict(zip(averages, parts, strict=True))

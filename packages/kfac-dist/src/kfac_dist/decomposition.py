@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -32,6 +33,10 @@ class Decomposition(NamedTuple):
     def tensors(self) -> list[torch.Tensor]:
         return self.blocks if self.values is None else [*self.blocks, self.values]
 
+    @property
+    def shapes(self) -> tuple[torch.Size, ...]:
+        return tuple(tensor.shape for tensor in self.tensors)
+
     def to(self, target: torch.device | torch.dtype, *, copy: bool = False) -> "Decomposition":
         if not copy and all(target in (each.device, each.dtype) for each in self.tensors):
             return self
@@ -46,6 +51,21 @@ def joined(parts: list[Decomposition]) -> Decomposition:
     values = [part.values for part in parts if part.values is not None]
     blocks = [block for part in parts for block in part.blocks]
     return Decomposition(blocks, torch.cat(values, 1) if values else None)
+
+
+def stacked(parts: Sequence[Decomposition]) -> Decomposition:
+    """Return decompositions of one form as the groups of one."""
+    tensors = [*map(torch.cat, zip(*(part.tensors for part in parts), strict=True))]
+    values = None if parts[0].values is None else tensors.pop()
+    return Decomposition(tensors, values)
+
+
+def unstacked(whole: Decomposition, count: int) -> list[Decomposition]:
+    """Undo `stacked` by copying, so that each part is aligned as a restored one will be."""
+    parts = zip(*(map(torch.clone, tensor.chunk(count)) for tensor in whole.tensors), strict=True)
+    if whole.values is None:
+        return [Decomposition([*tensors], None) for tensors in parts]
+    return [Decomposition(blocks, values) for *blocks, values in parts]
 
 
 def _shifted(matrices: torch.Tensor, shift: torch.Tensor) -> torch.Tensor:
@@ -64,9 +84,9 @@ def _eigen_attempts(matrices: torch.Tensor) -> Iterator[tuple[torch.Tensor, torc
     yield matrices.double(), None
 
 
-def eigen(matrices: torch.Tensor) -> Decomposition | None:
+def eigen(matrices: torch.Tensor, *, retries: bool) -> Decomposition | None:
     """LAPACK's float32 solver fails on some factors with dead units, which the retries cure."""
-    for attempt, shift in _eigen_attempts(matrices):
+    for attempt, shift in itertools.islice(_eigen_attempts(matrices), None if retries else 1):
         with contextlib.suppress(torch.linalg.LinAlgError):  # type: ignore[attr-defined]
             values, vectors = cuda_tools.eigh(attempt)
             if all_finite(values, vectors):
@@ -75,9 +95,11 @@ def eigen(matrices: torch.Tensor) -> Decomposition | None:
     return None
 
 
-def inverse(matrices: torch.Tensor, damping: torch.Tensor) -> Decomposition | None:
+def inverse(
+    matrices: torch.Tensor, damping: torch.Tensor, *, retries: bool
+) -> Decomposition | None:
     """Rounding can leave a factor indefinite by more than its damping, so retries add to that."""
-    for extra in 0, 1, 1e2, 1e4:
+    for extra in (0, 1, 1e2, 1e4) if retries else (0,):
         shift = damping + extra * _jitter(matrices) if extra else damping
         if all_finite(result := cuda_tools.spd_inverse(_shifted(matrices, shift))):
             return Decomposition([result], None)
