@@ -149,8 +149,7 @@ class CodedBlock {
       if constexpr (kLevels) levels.store(first, level);
       return codes - surplus;
     };
-    *reinterpret_cast<uint4*>(codes_ + (i >> 1)) =
-        make_uint4(word(i), word(i + 8), word(i + 16), word(i + 24));
+    store_quad(codes_ + (i >> 1), word(i), word(i + 8), word(i + 16), word(i + 24));
   }
 
   const CodedVector& coded_;

@@ -130,7 +130,7 @@ struct StateOctet {
                               const Pack<kOctet>&, uint32_t) {
     float* const target = static_cast<float*>(view.data) + octet.position;
     if constexpr (kWide) {
-      store_floats(target, values);
+      Stored<float, kOctet>::store({target, DType::float32, 0, {}, {}}, 0, values);
     } else {
 #pragma unroll
       for (int j = 0; j < kOctet; ++j) {

@@ -43,6 +43,17 @@ CT_DEVICE void store_floats(float* target, const Pack<kWidth>& pack) {
   }
 }
 
+// To global memory. The compiler splits a plain assignment into four stores.
+CT_DEVICE void store_quad(void* target, uint32_t x, uint32_t y, uint32_t z, uint32_t w) {
+#ifdef __CUDA_ARCH__
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(target), "r"(x), "r"(y), "r"(z),
+               "r"(w)
+               : "memory");
+#else
+  *static_cast<uint4*>(target) = make_uint4(x, y, z, w);
+#endif
+}
+
 // A block's elements as float32. Four floats of padding after every 32 keep 16-byte accesses free
 // of bank conflicts, whether a thread takes 4, 8 or 32 consecutive elements.
 struct Tile {
@@ -126,7 +137,7 @@ struct Stored {
     auto* target = reinterpret_cast<uint4*>(static_cast<T*>(view.data) + position);
 #pragma unroll
     for (int j = 0; j < kWords; j += 4) {
-      target[j / 4] = make_uint4(word(j), word(j + 1), word(j + 2), word(j + 3));
+      store_quad(target + j / 4, word(j), word(j + 1), word(j + 2), word(j + 3));
     }
   }
 };
