@@ -58,6 +58,9 @@ class Link(Ranks):
         self.bytes_sent = 0
         self._unchecked: tuple[torch.Tensor, torch.cuda.Event, Mapping[str, Any]] | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_unchecked": None}  # an event cannot be copied
+
     def all_gather(self, buffer: torch.Tensor, *, is_last: bool = True) -> Exchange[torch.Tensor]:
         """Return the ranks' flat buffers as rows."""
         if self.size == 1:
