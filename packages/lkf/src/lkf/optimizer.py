@@ -28,23 +28,36 @@ class Settings(NamedTuple):
 
 
 class Workspace:
-    """Two float64 vectors, each also viewed as the weights' shapes."""
+    """Float64 vectors between the weights' order and the filter's.
+
+    Reordering all tensors in one operation saves a GPU two launches for each.
+    """
 
     def __init__(self, weights: Sequence[torch.Tensor]) -> None:
-        length = sum(weight.numel() for weight in weights)
-        self.measurement = torch.zeros(length + 1, dtype=torch.float64, device=weights[0].device)
+        lengths = [weight.numel() for weight in weights]
+        length, device = sum(lengths), weights[0].device
+        self.measurement = torch.zeros(length + 1, dtype=torch.float64, device=device)
         self.h, self.error = self.measurement[:-1], self.measurement[-1]
-        self.change = torch.zeros_like(self.h)
-        self.gradients = layout.shaped_like(self.h, weights)
-        self.changes = layout.shaped_like(self.change, weights)
+        self._staged = torch.zeros_like(self.h)
+        self._parts = [
+            part.view(weight.shape)
+            for part, weight in zip(self._staged.split_with_sizes(lengths), weights, strict=True)
+        ]
+        places = layout.shaped_like(torch.arange(length, device=device), weights)
+        self._places = torch.cat([some.flatten() for some in places])
 
     def read(self, gradients: Sequence[torch.Tensor | None]) -> torch.Tensor:
-        for part, gradient in zip(self.gradients, gradients, strict=True):
-            if gradient is None:
-                part.zero_()
-            else:
-                part.copy_(gradient.to_dense() if gradient.is_sparse else gradient)
-        return self.h
+        dense = [
+            torch.zeros_like(part) if gradient is None else gradient.to_dense()
+            for part, gradient in zip(self._parts, gradients, strict=True)
+        ]
+        torch._foreach_copy_(self._parts, dense)
+        return self.h.scatter_(0, self._places, self._staged)
+
+    def shaped(self, change: torch.Tensor) -> list[torch.Tensor]:
+        """Return a vector in the weights' shapes, which last until the next call of either."""
+        torch.gather(change, 0, self._places, out=self._staged)
+        return self._parts
 
 
 class LKFOptimizer(cuda_tools.CheckedOptimizer[Settings]):
@@ -136,12 +149,8 @@ class LKFOptimizer(cuda_tools.CheckedOptimizer[Settings]):
             self.ranks.add(work.measurement).div_(self.ranks.size)
         state, skipped = self._current_state(settings), self.non_finite.counter(work.h.device)
         self._consolidated, self._consolidated_on = None, frozenset()
-        work.change.copy_(
-            self._covariance.update(state, work.measurement, settings.kalman_nue, skipped)
-        )
-        for number, (weight, change) in enumerate(zip(weights, work.changes, strict=True)):
-            if weight.requires_grad:
-                _add(weight, change.to(weight.device), settings, number, state["step"])
+        change = self._covariance.update(state, work.measurement, settings.kalman_nue, skipped)
+        _add(weights, work.shaped(change), settings, state["step"])
         self.non_finite.poll()
 
     def update(self, prediction: torch.Tensor, target: torch.Tensor) -> None:
@@ -317,11 +326,18 @@ class LKFOptimizer(cuda_tools.CheckedOptimizer[Settings]):
 
 
 def _add(
-    weight: torch.Tensor, change: torch.Tensor, settings: Settings, number: int, step: int
+    weights: list[torch.Tensor], changes: list[torch.Tensor], settings: Settings, step: int
 ) -> None:
-    if weight.dtype != torch.bfloat16 or not settings.stochastic_rounding:
-        weight.add_(change)
-        return
     ascent = cuda_tools.RuleSettings(cuda_tools.rules.Descent(), lr=-1, seed=settings.seed)
-    unreported = torch.zeros((), dtype=torch.int64, device=weight.device)
-    cuda_tools.rule_step([(ascent, [(weight, change.float(), {"step": step}, number)])], unreported)
+    targets, terms = [], []
+    for number, (weight, change) in enumerate(zip(weights, changes, strict=True)):
+        if not weight.requires_grad:
+            continue
+        if weight.dtype == torch.bfloat16 and settings.stochastic_rounding:
+            item = weight, change.to(weight.device, torch.float32), {"step": step}, number
+            cuda_tools.rule_step([(ascent, [item])], weight.new_zeros((), dtype=torch.int64))
+        else:
+            targets.append(weight)
+            terms.append(change.to(weight.device))
+    if targets:
+        torch._foreach_add_(targets, terms)
