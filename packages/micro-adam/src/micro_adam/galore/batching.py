@@ -27,12 +27,12 @@ def slabs(matrix: torch.Tensor) -> list[slice]:
 
 
 def batches(jobs: Iterable[Job], tensor_of: Callable[[Job], torch.Tensor]) -> Iterator[list[Job]]:
-    """Yield neighbours as soon as they fill an eighth of a slab."""
+    """Yield neighbours as soon as they fill an eighth of a slab, or on a GPU half."""
     batch, elements = [], 0
     for job in jobs:
         batch.append(job)
         elements += (tensor := tensor_of(job)).numel()
-        if 8 * elements >= _slab_elements(tensor):
+        if (8 if tensor.is_cpu else 2) * elements >= _slab_elements(tensor):
             yield batch
             batch, elements = [], 0
     if batch:
