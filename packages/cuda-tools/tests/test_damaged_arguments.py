@@ -51,7 +51,7 @@ def test_random_damage(real_device, case):
                 print(function.__name__, what)
                 before = copy.deepcopy(values_in((args, keywords)))
                 function(*args, **keywords)
-            except (ValueError, TypeError, LookupError):
+            except (ValueError, TypeError, LookupError, torch.linalg.LinAlgError):
                 refused += 1
                 assert_same(values_in((args, keywords)), before or [])
     assert refused

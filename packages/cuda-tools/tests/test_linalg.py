@@ -82,13 +82,18 @@ def test_a_non_finite_matrix_gives_nan():
     assert all(result.isnan().all() for result in ct.eigh(matrix))
 
 
+def inverses_of(matrices):
+    # MKL's LU fails on a batch once the thread count has been set.
+    return torch.stack([torch.linalg.inv(matrix) for matrix in matrices.double()])
+
+
 @pytest.mark.parametrize("condition", [10, 1e3, 1e5])
 @pytest.mark.parametrize("size", [3, 24, 63, 64, 65, 200, 333])
 def test_inverses(size, condition):
     spectrum = torch.logspace(0, math.log10(condition), size)
     matrices = torch.stack([with_spectrum(spectrum) for _ in range(2)]).float()
     matrices = (matrices + matrices.mT) / 2
-    error = distance(ct.spd_inverse(matrices), torch.linalg.inv(matrices.double()))
+    error = distance(ct.spd_inverse(matrices), inverses_of(matrices))
     assert error < condition * torch.finfo(torch.float32).eps
 
 
@@ -100,3 +105,16 @@ def test_only_an_indefinite_matrix_gets_nan(size, bad):
     inverses = ct.spd_inverse(matrices)
     assert inverses[0].isnan().any()
     assert inverses[1].equal(matrices[1])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [3, 33, 300, 600])
+def test_a_gpu_decomposes_and_inverts_batches(size):
+    spectrum = torch.logspace(0, 2, size)
+    matrices = torch.stack([with_spectrum(spectrum) for _ in range(3)]).float().cuda()[None]
+    with torch.autocast("cuda"):
+        (values, vectors), inverses = ct.eigh(matrices), ct.spd_inverse(matrices)
+    assert distance(vectors * values[..., None, :] @ vectors.mT, matrices) < 1e-5
+    assert distance(inverses, inverses_of(matrices[0].cpu())[None]) < 1e-5
+    matrices[0, 0, -1, -1] = -1
+    assert ct.spd_inverse(matrices).isnan().any((-2, -1)).tolist() == [[True, False, False]]

@@ -21,7 +21,8 @@ def by_unfolding(images, patches, groups):
 def check(device, images, patches, groups=1, dtype=torch.float32):
     expected = by_unfolding(images, patches, groups)
     out = ct.pack_triangle(expected.to(device, dtype))
-    ct.add_patch_gram(images.to(device), patches, out, scale=0.5, weight=8)
+    with torch.autocast(device.type):
+        ct.add_patch_gram(images.to(device), patches, out, scale=0.5, weight=8)
     assert distance(ct.unpack_triangle(out), 3 * expected) < (
         1e-5 if dtype == torch.float32 else 1e-14
     )
@@ -66,20 +67,20 @@ def test_the_thread_count_does_not_matter():
     assert_same(*results)
 
 
-def test_bad_arguments():
-    images, out = torch.ones(1, 2, 3, 3), torch.zeros(1, 36)
+def test_bad_arguments(device):
+    images, out = torch.ones(1, 2, 3, 3, device=device), torch.zeros(1, 36, device=device)
     for arguments, message in [
         ((images[0], ct.Patches(), out), "are not"),
         ((images, ct.Patches(), out), "out must have 3 columns"),
         ((images, ct.Patches((4, 1)), out), "exceeds the padded images"),
-        ((images, ct.Patches((2, 2), (0, 1)), out), "cannot be 0"),
+        ((images, ct.Patches((2, 2), (0, 1)), out), "stride.* 0"),
     ]:
         with pytest.raises(ValueError, match=message):
             ct.add_patch_gram(*arguments)
     with pytest.raises(ValueError, match="must be square"):
         ct.pack_triangle(images[0, :, 0])
     with pytest.raises(ValueError, match="must have 3 elements"):
-        ct.unpack_triangle(torch.ones(4))
+        ct.unpack_triangle(torch.ones(4, device=device))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

@@ -9,10 +9,13 @@ import torch
 from cuda_tools import _core, checks
 from cuda_tools.backends import dispatch, runs_cpu_kernels
 from cuda_tools.packed_format import triangle_length
+from cuda_tools.threads import map_on_threads
 from cuda_tools.triangles import pack_triangle, unpack_triangle
 
 # Below, a batch is quicker in LAPACK. Above, one thread would take many seconds.
 _SIZES = range(24, 5000)
+# On a GPU, PyTorch 2.11 gives these to Jacobi's method one by one, which is slower than one core.
+_JACOBI_SIZES = range(33, 513) if torch.__version__ < "2.12" else range(0)
 
 
 def _require_square(matrices: torch.Tensor) -> None:
@@ -26,6 +29,11 @@ def _has_kernel(matrices: torch.Tensor) -> bool:
     return narrow and matrices.shape[-1] in _SIZES and runs_cpu_kernels(matrices)
 
 
+def _is_quicker_on_the_host(matrices: torch.Tensor) -> bool:
+    narrow = matrices.is_cuda and matrices.dtype == torch.float32 and matrices.numel() > 0
+    return narrow and matrices.shape[-1] in _JACOBI_SIZES
+
+
 def _by_lapack(matrix: torch.Tensor, values: torch.Tensor, vectors: torch.Tensor) -> None:
     torch.linalg.eigh(matrix, out=(values, vectors))
 
@@ -33,13 +41,21 @@ def _by_lapack(matrix: torch.Tensor, values: torch.Tensor, vectors: torch.Tensor
 def eigh(matrices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Return `torch.linalg.eigh(matrices)`, outside autograd and with contiguous vectors.
 
-    In the kernel, a matrix that is not finite gives NaN.
+    A matrix that is not finite gives NaN, or PyTorch's LinAlgError.
 
     Examples:
         >>> eigh(torch.tensor([[2.0, 1.0], [1.0, 2.0]]))[0]
         tensor([1., 3.])
     """
     _require_square(matrices)
+    if _is_quicker_on_the_host(matrices):
+        each = map_on_threads(
+            eigh, matrices.detach().cpu().reshape(-1, *matrices.shape[-2:]).unbind()
+        )
+        values, vectors = (
+            torch.stack(parts).to(matrices.device) for parts in zip(*each, strict=True)
+        )
+        return values.view(matrices.shape[:-1]), vectors.view(matrices.shape)
     if not _has_kernel(matrices):
         values, vectors = torch.linalg.eigh(matrices.detach())
         return values, vectors.contiguous()
@@ -51,6 +67,10 @@ def eigh(matrices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 def _by_cholesky(matrices: torch.Tensor) -> torch.Tensor:
     factors, failed = torch.linalg.cholesky_ex(matrices)
     factors.masked_fill_((failed != 0)[..., None, None], torch.nan)
+    if factors.is_cuda:  # where cholesky_inverse takes two to five times as long for a batch
+        identity = torch.eye(factors.shape[-1], dtype=factors.dtype, device=factors.device)
+        inverses = torch.linalg.solve_triangular(factors, identity, upper=False)
+        return torch.matmul(inverses.mT, inverses, out=matrices.new_empty(matrices.shape))
     return torch.cholesky_inverse(factors).mT.contiguous()
 
 

@@ -37,6 +37,16 @@ class Patches(NamedTuple):
         return patches.movedim(1, 3)
 
 
+def _check_geometry(patches: Patches, *lengths: int) -> None:
+    for length, *numbers in zip(lengths, *patches, strict=True):
+        taps, _, dilation, before, after = (
+            checks.integer(name, number, int(name not in ("before", "after")), 1 << 24)
+            for name, number in zip(patches._fields, numbers, strict=True)
+        )
+        if length + before + after <= (taps - 1) * dilation:
+            raise ValueError("the kernel exceeds the padded images")
+
+
 def _chunks(images: torch.Tensor, patches: Patches) -> Iterator[torch.Tensor]:
     per_image = math.prod(images.shape[1:]) * math.prod(patches.kernel)
     return map(patches.of, images.split(-(-_CHUNK_ELEMENTS // per_image)))
@@ -50,20 +60,23 @@ def _by_products(
     scale: float | torch.Tensor,
     weight: float,
 ) -> None:
+    _check_geometry(patches, *images.shape[2:])
     size = images.shape[1] * math.prod(patches.kernel) // len(out)
     # Products of 16-bit numbers are exact in float32, and a GPU's tensor cores take those.
     narrow = images.is_cuda and images.itemsize == 2 and out.dtype == torch.float32
     is_scaled = isinstance(scale, torch.Tensor) or scale != 1
     for chunk in _chunks(images, patches):
-        dtype = images.dtype if narrow else out.dtype
-        rows = chunk.to(dtype, memory_format=torch.contiguous_format)
+        rows = chunk.to(
+            images.dtype if narrow else out.dtype, memory_format=torch.contiguous_format
+        )
         rows = rows.reshape(-1, len(out), size).transpose(0, 1)
         if narrow:
             gram = torch.bmm(rows.mT, rows, out_dtype=out.dtype)
             gram = gram.mul_(scale).mul_(scale) if is_scaled else gram
         else:
             rows = rows * scale if is_scaled else rows
-            gram = torch.bmm(rows.mT, rows)
+            gram = out.new_empty(len(out), size, size)
+            torch.bmm(rows.mT, rows, out=gram)  # with `out`, autocast leaves it alone
         pack_triangle(gram, add_to=out, weight=weight)
 
 
