@@ -26,7 +26,7 @@ def run(device, sizes, rank):
     return deferred, ct.packed_matvec(packed, x), values
 
 
-@pytest.mark.parametrize("rank", [0, 1, 9])
+@pytest.mark.parametrize("rank", [0, 1, 9, 35])
 @pytest.mark.parametrize("sizes", SIZES, ids=lambda sizes: str(sizes[:3]))
 def test_products_and_downdates(device, sizes, rank):
     with reference():

@@ -151,14 +151,10 @@ def test_the_sliding_factor_equals_a_fresh_one(device, size):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("form", FORMS[:2], ids=str)
-def test_a_full_gpu_gives_the_cpus_results(form):
-    data = torch.randn(40, 9_000_001, device="cuda")
-    data[20:, ::128] += 100
-    (exact, dots), (expected, expected_dots) = (
-        run(device, data, 37, form, torch.bfloat16) for device in ("cuda", "cpu")
-    )
-    assert_same(exact, expected)
-    assert distance(dots, expected_dots) < 1e-13
+def test_a_full_gpu(form):
+    data = torch.randn(20, 2100 * (form[1] if form else 1024) + 1)
+    data[10:, ::128] += 100
+    compare("cuda", data, 19, form, torch.bfloat16)
 
 
 @pytest.mark.gpu

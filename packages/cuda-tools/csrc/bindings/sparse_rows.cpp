@@ -29,7 +29,9 @@ bool rows_are_sound(nb::tuple options, nb::handle rows) {
   const CheckArguments args{RowFormat::of(rows).view(field<int64_t>(rows, "length"), offsets,
                                                      call.tensor(rows.attr("values"), "values")),
                             &sound};
-  if (offsets.length() > 0) call.run_on_cpu(&Backend::check_rows, args);
+  if (offsets.length() == 0) return true;
+  call.run(
+      [&](const Backend& backend, const Context& context) { backend.check_rows(context, args); });
   return sound;
 }
 

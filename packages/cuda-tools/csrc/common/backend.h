@@ -30,6 +30,7 @@ struct TopKArguments {
 };
 
 // Clears `*sound` unless each row has ascending offsets within its block, or is all zeros.
+// The flag is on the host, so this waits for a GPU.
 struct CheckArguments {
   SparseRows rows;
   bool* sound;
@@ -86,6 +87,7 @@ struct InverseArguments {
 
 #define CT_OPERATIONS(X)                                      \
   X(block_topk, const Context&, const TopKArguments&)         \
+  X(check_rows, const Context&, const CheckArguments&)        \
   X(gather_rows, const Context&, const GatherArguments&)      \
   X(scatter_rows, const Context&, const ScatterArguments&)    \
   X(encode4, const Context&, const CodecArguments&, Pass)     \
@@ -106,7 +108,6 @@ struct InverseArguments {
 
 // These are null on a GPU, where PyTorch, cuBLAS and cuSOLVER serve.
 #define CT_CPU_OPERATIONS(X)                                 \
-  X(check_rows, const Context&, const CheckArguments&)       \
   X(find_non_finite, const Context&, const FiniteArguments&) \
   X(patch_gram, const Context&, const PatchGramArguments&)   \
   X(invert, const Context&, const InverseArguments&)         \

@@ -6,38 +6,23 @@
 
 namespace cuda_tools::CT_BACKEND {
 
-// Bit i of lane j becomes bit j of lane i.
-CT_DEVICE uint32_t transposed(uint32_t word) {
-#pragma unroll
-  for (int distance = kWarpSize / 2; distance; distance /= 2) {
-    const uint32_t low = 0xFFFFFFFFu / ((1u << distance) + 1);
-    const uint32_t other = __shfl_xor_sync(kWholeWarp, word, distance);
-    const bool upper = lane_index() & distance;
-    const uint32_t kept = upper ? ~low : low;
-    word = (word & kept) | ((upper ? other >> distance : other << distance) & ~kept);
+// Where a lane's words lie.
+struct PlaneWords {
+  static constexpr int kMostPlanes = 17;
+  int first, end;
+
+  CT_DEVICE PlaneWords(const Segment& segment, int planes) {
+    const int begin = 1 + segment.begin / kWarpSize * planes;
+    first = begin + kWarpSize - 1 - lane_index();
+    end = begin + divide_up(segment.length, kWarpSize) * planes;
   }
-  return word;
-}
-
-template <class Word>
-class PlaneCursor {
- protected:
-  CT_DEVICE PlaneCursor(Word* payload, const Segment& segment, int planes)
-      : words_(payload + 1 + segment.begin / kWarpSize * planes),
-        planes_(planes),
-        count_(divide_up(segment.length, kWarpSize) * planes) {}
-
-  Word* const words_;
-  const int planes_, count_;
-  int next_ = kWarpSize - 1 - lane_index(), held_ = 0;
-  uint64_t bits_ = 0;
 };
 
 // The whole warp must call these alike.
-class PlaneWriter : PlaneCursor<uint32_t> {
+class PlaneWriter {
  public:
   CT_DEVICE PlaneWriter(uint32_t* payload, const Segment& segment, int planes)
-      : PlaneCursor(payload, segment, planes) {}
+      : payload_(payload), planes_(planes), left_(segment, planes) {}
 
   CT_DEVICE void put(uint32_t code) {
     bits_ = bits_ << planes_ | code, held_ += planes_;
@@ -51,33 +36,52 @@ class PlaneWriter : PlaneCursor<uint32_t> {
  private:
   CT_DEVICE void write(uint32_t own) {
     const uint32_t word = transposed(own);
-    if (next_ < count_) words_[next_] = word;
-    next_ += kWarpSize;
+    if (left_.first < left_.end) payload_[left_.first] = word;
+    left_.first += kWarpSize;
   }
+
+  uint32_t* const payload_;
+  const int planes_;
+  PlaneWords left_;
+  int held_ = 0;
+  uint64_t bits_ = 0;
 };
 
-class PlaneReader : PlaneCursor<const uint32_t> {
+// All of a lane's words are fetched at once, and wait in shared memory.
+class PlaneReader {
  public:
-  CT_DEVICE PlaneReader(const uint32_t* payload, const Segment& segment, int planes)
-      : PlaneCursor(payload, segment, planes), ahead_(read()) {}
+  static constexpr int kSharedBytes = PlaneWords::kMostPlanes * kThreads * sizeof(uint32_t);
+
+  CT_DEVICE PlaneReader(const uint32_t* payload, const Segment& segment, int planes, char* shared)
+      : next_(reinterpret_cast<uint32_t*>(shared) + thread_index()), planes_(planes) {
+    constexpr int kInFlight = 5;
+    const PlaneWords words(segment, planes);
+#pragma unroll 1
+    for (int first = 0; first < planes; first += kInFlight) {
+      uint32_t fetched[kInFlight];
+#pragma unroll
+      for (int j = 0; j < kInFlight; ++j) {
+        const int index = words.first + (first + j) * kWarpSize;
+        fetched[j] = index < words.end ? payload[index] : 0;
+      }
+#pragma unroll
+      for (int j = 0; j < kInFlight; ++j) {
+        if (first + j < planes) next_[(first + j) * kThreads] = transposed(fetched[j]);
+      }
+    }
+  }
 
   // Bits above the code's own are left over from earlier codes.
   CT_DEVICE uint32_t get() {
-    if (held_ < planes_) {
-      bits_ = bits_ << 32 | transposed(ahead_), held_ += 32;
-      ahead_ = read();
-    }
-    return bits_ >> (held_ -= planes_);
+    if (held_ < planes_) older_ = newer_, newer_ = *next_, next_ += kThreads, held_ += 32;
+    return __funnelshift_r(newer_, older_, held_ -= planes_);
   }
 
  private:
-  CT_DEVICE uint32_t read() {
-    const int index = next_;
-    next_ += kWarpSize;
-    return index < count_ ? words_[index] : 0;
-  }
-
-  uint32_t ahead_;
+  uint32_t* next_;
+  const int planes_;
+  int held_ = 0;
+  uint32_t older_ = 0, newer_ = 0;
 };
 
 }  // namespace cuda_tools::CT_BACKEND

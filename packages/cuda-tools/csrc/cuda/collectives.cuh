@@ -54,6 +54,29 @@ CT_DEVICE double block_sum(double x, double* by_warp) {
   return (by_warp[0] + by_warp[1]) + (by_warp[2] + by_warp[3]);
 }
 
+// Bit i of lane j becomes bit j of lane i.
+CT_DEVICE uint32_t transposed(uint32_t word) {
+#pragma unroll
+  for (int distance = kWarpSize / 2; distance; distance /= 2) {
+    const uint32_t low = 0xFFFFFFFFu / ((1u << distance) + 1);
+    const uint32_t other = __shfl_xor_sync(kWholeWarp, word, distance);
+    const bool upper = lane_index() & distance;
+    const uint32_t kept = upper ? ~low : low;
+    word = (word & kept) | ((upper ? other >> distance : other << distance) & ~kept);
+  }
+  return word;
+}
+
+CT_DEVICE int sum_of_lower_lanes(int x) {
+  int sum = x;
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const int lower = __shfl_sync(kWholeWarp, sum, (lane_index() - distance) & (kWarpSize - 1));
+    if (lane_index() >= distance) sum += lower;
+  }
+  return sum - x;
+}
+
 // The warp that does a block's serial work. It varies, to spread that over the four schedulers.
 CT_DEVICE bool in_lead_warp() { return threadIdx.x / kWarpSize == blockIdx.x * 0x9E3779B1u >> 30; }
 

@@ -14,15 +14,18 @@ struct SenderArguments : DecodeArguments {
 // Calls add(turn, value) for each of the lane's elements in a dense message.
 template <Codec kCodec, class Add>
 CT_DEVICE void read_message(const DecodeItem& item, const Segment& segment, const uint32_t* payload,
-                            Add&& add) {
+                            char* shared, Add&& add) {
   if constexpr (kCodec == Codec::sign || kCodec == Codec::levels) {
     const int bits = kCodec == Codec::sign ? 0 : item.size;
     const float scale = bit_cast<float>(payload[0]);
-    PlaneReader codes(payload, segment, bits + 1);
+    PlaneReader codes(payload, segment, bits + 1, shared);
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
       const uint32_t code = codes.get();
-      const float level = kCodec == Codec::sign ? 1 : static_cast<float>(code & ((1 << bits) - 1));
+      const float level =
+          kCodec == Codec::sign
+              ? 1
+              : bit_cast<float>((code & ((1 << bits) - 1)) | bits_of(0x1p23f)) - 0x1p23f;
       add(turn, bit_cast<float>(bits_of(scale * level) ^ code >> bits << 31));
     }
   } else if constexpr (kCodec == Codec::whole || kCodec >= Codec::bfloat16) {
@@ -36,7 +39,7 @@ CT_DEVICE void read_message(const DecodeItem& item, const Segment& segment, cons
 }
 
 __global__ void __launch_bounds__(kThreads, 5)
-    decode_kernel(const __grid_constant__ DecodeArguments args, Scratch) {
+    decode_kernel(const __grid_constant__ DecodeArguments args, Scratch scratch) {
   const Segment segment(args, blockIdx.x);
   const DecodeItem item = args.items[segment.item];
   if (segment.length <= 0 || (item.sparse() && args.keep == 1)) return;
@@ -51,7 +54,7 @@ __global__ void __launch_bounds__(kThreads, 5)
     const Sender sender = args.senders[s];
     with_codec(item.codec, [&](auto tag) {
       read_message<decltype(tag)::value>(
-          item, segment, sender.buffer + item.offset,
+          item, segment, sender.buffer + item.offset, scratch.get<true>(),
           [&](int turn, float value) { sums[turn] += value * sender.weight; });
     });
   }
@@ -78,7 +81,8 @@ void decode_messages(const Context& context, const DecodeArguments& given) {
   args.items = upload(context, given.items, given.count);
   args.senders = upload(context, given.senders, given.sender_count);
   const Launcher launcher(context, "decode_messages");
-  launcher.run(decode_kernel, static_cast<const DecodeArguments&>(args), given.tiles(), 0);
+  launcher.run(decode_kernel, static_cast<const DecodeArguments&>(args), given.tiles(),
+               PlaneReader::kSharedBytes);
   const auto is_sparse = [](const DecodeItem& item) { return item.sparse(); };
   if (std::none_of(given.items, given.items + given.count, is_sparse)) return;
   for (; args.sender < args.sender_count; ++args.sender)

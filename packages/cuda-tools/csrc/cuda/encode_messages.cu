@@ -77,6 +77,24 @@ __global__ void finish_kernel(const __grid_constant__ PassArguments args, Scratc
   if (item.overflows(sum)) *args.overflow = 1;
 }
 
+template <bool kFeedback, class Fraction>
+CT_DEVICE void send_levels(const EncodeItem& item, const Segment& segment, float to_levels,
+                           Fraction&& fraction_at) {
+  const float scale = bit_cast<float>(item.payload[0]);
+  const float* const values = item.values() + segment.begin;
+  float* const residual = kFeedback ? item.residual + segment.begin : nullptr;
+  PlaneWriter codes(item.payload, segment, item.size + 1);
+  segment.for_elements([&](int i) { return values[i]; },
+                       [&](int i, float v) {
+                         const float level =
+                             item.level(v, to_levels, fraction_at(segment.begin + i));
+                         if (kFeedback && i < segment.length)
+                           residual[i] = v - with_sign_of(v, level * scale);
+                         codes.put((v < 0 ? 1u << item.size : 0) | static_cast<uint32_t>(level));
+                       });
+  codes.finish();
+}
+
 __global__ void __launch_bounds__(kThreads, 6)
     send_kernel(const __grid_constant__ PassArguments args, Scratch) {
   const Segment segment(args, tile_from_the_end());
@@ -86,23 +104,14 @@ __global__ void __launch_bounds__(kThreads, 6)
     segment.for_entries(item, [&](int j) { item.send_entry(j, positions[j]); });
   }
   if (item.codec != Codec::levels) return;
-  const float to_levels = args.to_levels[segment.item], scale = bit_cast<float>(item.payload[0]);
-  const float* const values = item.values() + segment.begin;
-  const float* const fractions = static_cast<const float*>(item.noise);
-  PlaneWriter codes(item.payload, segment, item.size + 1);
-  segment.for_elements([&](int i) { return values[i]; },
-                       [&](int i, float v) {
-                         const bool inside = i < segment.length;
-                         const int position = segment.begin + i;
-                         const float fraction = fractions && inside
-                                                    ? fractions[position]
-                                                    : fine_fraction<float>(item.key, position);
-                         const float level = item.level(v, to_levels, fraction);
-                         if (item.residual && inside)
-                           item.residual[position] = v - with_sign_of(v, level * scale);
-                         codes.put(uint32_t{v < 0} << item.size | static_cast<uint32_t>(level));
-                       });
-  codes.finish();
+  const auto send = [&](auto fraction_at) {
+    const float to_levels = args.to_levels[segment.item];
+    item.residual ? send_levels<true>(item, segment, to_levels, fraction_at)
+                  : send_levels<false>(item, segment, to_levels, fraction_at);
+  };
+  const float* const given = static_cast<const float*>(item.noise);
+  given ? send([&](int i) { return given[lesser<int64_t>(i, item.length - 1)]; })
+        : send([&](int i) { return fine_fraction<float>(item.key, i); });
 }
 
 }  // namespace

@@ -63,16 +63,26 @@ class Launcher {
     }
     config.gridDim = dim3(static_cast<unsigned>(lesser<int64_t>(blocks, INT32_MAX)));
     config.blockDim = dim3(kThreads);
-    config.stream = static_cast<cudaStream_t>(context_.stream);
+    config.stream = stream();
     check(cudaLaunchKernelEx(&config, kernel, args, scratch), name_);
   }
 
   void fill(void* memory, int byte, int64_t bytes) const {
-    check(cudaMemsetAsync(memory, byte, bytes, static_cast<cudaStream_t>(context_.stream)), name_);
+    check(cudaMemsetAsync(memory, byte, bytes, stream()), name_);
+  }
+
+  template <class T>
+  T wait_for(const T* result) const {
+    T value;
+    check(cudaMemcpyAsync(&value, result, sizeof value, cudaMemcpyDeviceToHost, stream()), name_);
+    check(cudaStreamSynchronize(stream()), name_);
+    return value;
   }
 
  private:
   static constexpr int kDefaultSharedLimit = 48 << 10;
+
+  cudaStream_t stream() const { return static_cast<cudaStream_t>(context_.stream); }
 
   int attribute(cudaDeviceAttr which) const {
     int value;

@@ -3,6 +3,7 @@
 // elements that reach it, and the later passes read only those.
 #pragma once
 
+#include "common/selection.h"
 #include "cuda/message_tiles.cuh"
 
 namespace cuda_tools::CT_BACKEND {
@@ -67,24 +68,33 @@ class CandidateList {
   CT_DEVICE int cut_excess() const { return cut_ & ((1 << kFirstShift) - 1); }
   CT_DEVICE Counts& earlier() const { return own_.earlier; }
 
-  // In both of these, the whole warp calls use(entry) for ascending positions.
+  // Lists the candidates, and calls use(entry) for at least those. Each lane takes the 32
+  // consecutive elements that the warp read in one turn.
   template <class Use>
   CT_DEVICE void make(Use&& use) const {
-    int count = 0;
-    for_all<16>([&](int32_t entry) {
-      const uint32_t listed = __ballot_sync(kWholeWarp, entry >= 0);
-      const int place = count + __popc(listed & lower_lanes());
-      if (entry >= 0 && place < own_.kCapacity) own_.entries[place] = entry;
-      count += __popc(listed);
-      use(entry);
-    });
+    float fetched[kTurns] = {};
+    segment_.for_turns([&](int turn, int i) { fetched[turn] = values_[i]; });
+    uint32_t mask = 0;
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      if (magnitude(fetched[turn]) >= cut_) mask |= 1u << turn;
+    }
+    const int first = lane_index() * kWarpSize;
+    mask = transposed(mask) & positions_below(segment_.length, first);
+    const int count = __reduce_add_sync(kWholeWarp, __popc(mask));
     if (lane_index() == 0) own_.count = count;
+    if (count > own_.kCapacity) return for_all(use);
+    for (int place = sum_of_lower_lanes(__popc(mask)); mask; mask &= mask - 1) {
+      const int i = first + __ffs(mask) - 1;
+      use(own_.entries[place++] = entry_of(i, values_[i]));
+    }
   }
 
+  // The whole warp calls use(entry), for ascending positions.
   template <class Use>
   CT_DEVICE void for_each(Use&& use) const {
     const int count = own_.count;
-    if (count > own_.kCapacity) return for_all<8>(use);
+    if (count > own_.kCapacity) return for_all(use);
     for (int first = 0; first < count; first += kWarpSize) {
       use(first + lane_index() < count ? own_.entries[first + lane_index()] : -1);
     }
@@ -93,15 +103,16 @@ class CandidateList {
  private:
   static_assert(kSegment == 1 << kDigitBits);
 
-  template <int kInFlight, class Use>
+  CT_DEVICE int32_t entry_of(int i, float v) const {
+    const int excess = magnitude(v) - (cut_ - cut_excess());
+    return excess >= 0 && i < segment_.length ? lesser(excess, 1 << kFirstShift) * kSegment + i
+                                              : -1;
+  }
+
+  template <class Use>
   CT_DEVICE void for_all(Use&& use) const {
-    const auto entry_of = [&](int i, float v) {
-      const int excess = magnitude(v) - (cut_ - cut_excess());
-      return excess >= 0 && i < segment_.length ? lesser(excess, 1 << kFirstShift) * kSegment + i
-                                                : -1;
-    };
-    segment_.for_elements<kInFlight>([&](int i) { return values_[i]; },
-                                     [&](int i, float v) { use(entry_of(i, v)); });
+    segment_.for_elements<8>([&](int i) { return values_[i]; },
+                             [&](int i, float v) { use(entry_of(i, v)); });
   }
 
   const Segment& segment_;
@@ -137,7 +148,7 @@ __global__ void pick_digit_kernel(const __grid_constant__ TopKPass pass, Scratch
 }
 
 template <bool kLists>
-__global__ void __launch_bounds__(kThreads, kLists ? kResidentBlocks : 12)
+__global__ void __launch_bounds__(kThreads, kLists ? 10 : 12)
     count_digit_kernel(const __grid_constant__ TopKPass pass, Scratch scratch) {
   const Segment segment(pass, tile_from_the_end());
   if (pass.items[segment.item].codec != Codec::top_k) return;

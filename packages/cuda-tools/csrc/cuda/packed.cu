@@ -161,31 +161,57 @@ __global__ void __launch_bounds__(kThreads, 4)
   });
 }
 
-// Each thread holds a piece of a column while all of U passes.
-__global__ void __launch_bounds__(kThreads, 4)
-    downdate_kernel(const __grid_constant__ TiledArguments args, Scratch) {
-  constexpr int kHeld = 16;
-  args.for_tiles([&](const TiledBlock& block, int panel, int chunk) {
-    const int bottom = lesser((panel + 1) * kPanel, block.size);
-    const int right = lesser((chunk + 1) * kChunk, bottom);
-    for (int top = panel * kPanel; top < bottom; top += kHeld) {
-      for (int j = chunk * kChunk + thread_index(); j < right; j += kThreads) {
-        double held[kHeld] = {};
-        const auto for_held = [&](auto visit) {
+constexpr int kRanksAtOnce = 32;
+using LowRankColumn = double[kRanksAtOnce + 2];  // padded against bank conflicts
+
+// Takes some rows of U off a tile. Their entries for the tile's rows are in shared memory, and each
+// thread holds those for a column.
+CT_DEVICE void downdate_tile(const PackedMatrix& matrix, const TiledBlock& block, int panel,
+                             int chunk, int first_rank, LowRankColumn* at_rows) {
+  constexpr int kInFlight = 8;
+  const int top = panel * kPanel, bottom = lesser(top + kPanel, block.size);
+  const auto low_rank = [&](int r, int i) {
+    return first_rank + r < matrix.rank && i < bottom
+               ? matrix.low_rank_row(first_rank + r, block)[i]
+               : 0;
+  };
+  for_threads<8>(kRanksAtOnce * kPanel, [&](int n) {
+    at_rows[n % kPanel][n / kPanel] = low_rank(n / kPanel, top + n % kPanel);
+  });
+  __syncthreads();
+  const int right = lesser((chunk + 1) * kChunk, bottom);
+  for (int j = chunk * kChunk + thread_index(); j < right; j += kThreads) {
+    double at_column[kRanksAtOnce];
 #pragma unroll
-          for (int h = 0; h < kHeld; ++h) {
-            if (top + h < bottom && j <= top + h) visit(held[h], top + h);
-          }
-        };
-        for_held([&](double& entry, int i) { entry = block.row(i)[j]; });
+    for (int r = 0; r < kRanksAtOnce; ++r) at_column[r] = low_rank(r, j);
 #pragma unroll 1
-        for (int r = 0; r < args.matrix.rank; ++r) {
-          const double* const u = args.matrix.low_rank_row(r, block);
-          const double at_column = u[j];
-          for_held([&](double& entry, int i) { entry = fma(-at_column, u[i], entry); });
+    for (int row = top; row < bottom; row += kInFlight) {
+      double held[kInFlight] = {};
+      const auto for_held = [&](auto visit) {
+        double* entry = block.row(row) + j;
+#pragma unroll
+        for (int h = 0; h < kInFlight; entry += row + ++h) {
+          if (row + h < bottom && j <= row + h) visit(held[h], *entry);
         }
-        for_held([&](double entry, int i) { block.row(i)[j] = entry; });
+      };
+      for_held([](double& own, double stored) { own = stored; });
+#pragma unroll
+      for (int n = 0; n < kRanksAtOnce * kInFlight; ++n) {
+        const int r = n / kInFlight, h = n % kInFlight;
+        held[h] = fma(-at_column[r], at_rows[row - top + h][r], held[h]);
       }
+      for_held([](double own, double& stored) { stored = own; });
+    }
+  }
+  __syncthreads();
+}
+
+__global__ void __launch_bounds__(kThreads, 3)
+    downdate_kernel(const __grid_constant__ TiledArguments args, Scratch scratch) {
+  auto* const at_rows = reinterpret_cast<LowRankColumn*>(scratch.get<true>());
+  args.for_tiles([&](const TiledBlock& block, int panel, int chunk) {
+    for (int first = 0; first < args.matrix.rank; first += kRanksAtOnce) {
+      downdate_tile(args.matrix, block, panel, chunk, first, at_rows);
     }
   });
 }
@@ -237,7 +263,8 @@ void packed_matvec(const Context& context, const MatvecArguments& given) {
 void packed_downdate(const Context& context, const PackedMatrix& matrix) {
   TiledArguments args{{matrix, nullptr, nullptr}, nullptr, 0, nullptr};
   cut_into_tiles(context, args);
-  Launcher(context, "packed_downdate").run(downdate_kernel, args, args.tiles, 0);
+  Launcher(context, "packed_downdate")
+      .run(downdate_kernel, args, args.tiles, kPanel * sizeof(LowRankColumn));
 }
 
 void kalman_update(const Context& context, const KalmanArguments& given) {

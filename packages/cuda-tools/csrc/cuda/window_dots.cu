@@ -113,11 +113,11 @@ CT_DEVICE void sparse_dots(const DotsArguments& args, const Block& block, Vector
   });
 }
 
-template <class T>
+template <class T, bool kShared>
 __global__ void __launch_bounds__(kThreads, 6)
     sparse_dots_kernel(const __grid_constant__ PartArguments args, Scratch scratch) {
-  const Tile tile{reinterpret_cast<float*>(scratch.get())};
-  char* const spare = scratch.get() + args.spare_offset;
+  const Tile tile{reinterpret_cast<float*>(scratch.get<kShared>())};
+  char* const spare = scratch.get<kShared>() + args.spare_offset;
   uint32_t* const marks = reinterpret_cast<uint32_t*>(spare);
   for (int64_t part = blockIdx.x; part < args.parts.count; part += gridDim.x) {
     double* const dots = args.partial + part * args.filled;
@@ -204,10 +204,15 @@ void window_dots(const Context& context, const DotsArguments& dots) {
   const int64_t spare = rows.offsets ? greater(Selector::scratch_bytes(rows.kept), marks)
                                      : kWarps * args.filled * int64_t{sizeof(double)};
   const Launcher launcher(context, "window_dots");
-  const bool wide = rows.dtype == DType::float32;
-  launcher.run(rows.offsets ? (wide ? sparse_dots_kernel<float> : sparse_dots_kernel<BFloat16>)
-                            : (wide ? dense_dots_kernel<float> : dense_dots_kernel<BFloat16>),
-               args, parts.count, args.spare_offset + round_up<int64_t>(spare, 16));
+  const int64_t bytes = args.spare_offset + round_up<int64_t>(spare, 16);
+  const auto kernel_for = [&](auto tag) {
+    using T = decltype(tag);
+    if (!rows.offsets) return dense_dots_kernel<T>;
+    return launcher.fits_shared_memory(bytes) ? sparse_dots_kernel<T, true>
+                                              : sparse_dots_kernel<T, false>;
+  };
+  launcher.run(rows.dtype == DType::float32 ? kernel_for(float{}) : kernel_for(BFloat16{}), args,
+               parts.count, bytes);
   launcher.run(add_parts_kernel, args, args.filled, kWarps * sizeof(double));
 }
 

@@ -6,7 +6,7 @@ import functools
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from typing import ParamSpec
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from cuda_tools import _core
 
 Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 class FallbackWarning(UserWarning):
@@ -85,22 +86,21 @@ def call_options(device: torch.device) -> tuple[object, ...]:
 
 def dispatch(
     device: torch.device,
-    kernel: Callable[..., None],
-    reference: Callable[Arguments, None],
+    kernel: Callable[..., Result],
+    reference: Callable[Arguments, Result],
     *args: Arguments.args,
     **kwargs: Arguments.kwargs,
-) -> None:
+) -> Result:
     """Run an operation by its kernel or, where the device has none, by its reference."""
     options = call_options(device)
     if device.type == "cpu" and _cpu_backend != "reference":
-        kernel(options, *args, **kwargs)
-    elif device.type == "cuda" and _core.CUDA_VERSION:
+        return kernel(options, *args, **kwargs)
+    if device.type == "cuda" and _core.CUDA_VERSION:
         with torch.cuda.device(device):
-            kernel(options, *args, **kwargs)
-    else:
-        if others := {tensor.device for tensor in _tensors_in((args, kwargs))} - {device}:
-            raise ValueError(f"the tensors must be on one device, not {device} and {others.pop()}")
-        if device.type != "cpu":
-            _warn_of_fallback(device.type)
-        with torch.no_grad():
-            reference(*args, **kwargs)
+            return kernel(options, *args, **kwargs)
+    if others := {tensor.device for tensor in _tensors_in((args, kwargs))} - {device}:
+        raise ValueError(f"the tensors must be on one device, not {device} and {others.pop()}")
+    if device.type != "cpu":
+        _warn_of_fallback(device.type)
+    with torch.no_grad():
+        return reference(*args, **kwargs)

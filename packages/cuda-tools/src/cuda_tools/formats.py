@@ -8,7 +8,7 @@ from typing import ClassVar
 import torch
 
 from cuda_tools import _core, checks
-from cuda_tools.backends import call_options, runs_cpu_kernels
+from cuda_tools.backends import dispatch
 
 _VALIDATED_ENTRIES = 1 << 24  # at a time, as rows may fill most of the memory
 
@@ -112,11 +112,10 @@ class BlockSparseRows(_BlockedRows):
         """Raise unless the offsets ascend within their blocks. This waits for the device."""
         checks.has_values("offsets", self.offsets)
         checks.has_values("values", self.values)
-        if runs_cpu_kernels(self.offsets):
-            # What the kernel cannot read, or finds at fault, is judged and named below.
-            with contextlib.suppress(TypeError, ValueError):
-                if _core.rows_are_sound(call_options(self.offsets.device), self):
-                    return
+        # What the kernel cannot read, or finds at fault, is judged and named below.
+        with contextlib.suppress(TypeError, ValueError):
+            if dispatch(self.offsets.device, _core.rows_are_sound, lambda _: False, self):
+                return
         views = zip(self.by_block(self.offsets), self.by_block(self.values), strict=True)
         for (_, size, offsets), (_, _, values) in views:
             blocks = -(-_VALIDATED_ENTRIES // offsets[0].numel())
