@@ -189,6 +189,33 @@ def exact_strategies(results, folder):
             torch.save(own, folder / f"{number}.pt")
 
 
+class _Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.q, self.k, self.v, self.out = (nn.Linear(9, 9) for _ in range(4))
+
+    def forward(self, x):
+        return self.out(self.q(x).tanh() * self.k(x).tanh() + self.v(x)).square().mean()
+
+
+def a_restart_that_moves_layers_to_other_teams_is_exact():
+    def step(model, kfac):
+        model.zero_grad()
+        model(torch.randn(32, 9, generator=torch.Generator().manual_seed(kfac.steps))).backward()
+        kfac.step()
+        return gradients_of(model)
+
+    whole, resumed = (
+        (model, KFACPreconditioner(model, grad_worker_fraction=0.5))
+        for model in (_Attention(), _Attention())
+    )
+    step(*whole)
+    whole[1].consolidate_state_dict()
+    resumed[1].load_state_dict(through_a_file(whole[1].state_dict()))
+    assert_same(step(*resumed), step(*whole))
+
+
 def approximate_strategies(results):
     exact = Training(compute_method="inverse", inv_dtype=torch.float32).run(range(4))
     for options, least, most in [
@@ -296,6 +323,7 @@ def under_ddp_and_fsdp(results):
 
 def all_cases(results, folder):
     exact_strategies(results, folder)
+    a_restart_that_moves_layers_to_other_teams_is_exact()
     approximate_strategies(results)
     what_travels()
     trouble_on_one_rank()

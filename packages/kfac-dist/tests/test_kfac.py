@@ -156,6 +156,15 @@ def test_without_a_scaler_an_overflow_is_reported():
     assert_same(factors(kfac), before)
 
 
+def test_a_rate_may_be_a_tensor(real_device):
+    def clipped(lr):
+        model = make_model(device=real_device)
+        optimizer = torch.optim.SGD(model.parameters(), lr)
+        return stepped(model, KFACPreconditioner(model, optimizer=optimizer), [0])
+
+    assert_same(clipped(torch.tensor([0.5], device=real_device)), clipped(0.5))
+
+
 def test_clipping_follows_each_groups_rate():
     (twin, unclipped), model = preconditioned(kl_clip=None), make_model()
     optimizer = torch.optim.SGD(

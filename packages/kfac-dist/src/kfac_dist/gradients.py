@@ -49,7 +49,7 @@ def _clip(
         torch.stack([product.to(device) for product in some]).sum(dtype=torch.float64) * rate**2
         for rate, some in products.items()
     ]
-    q = sum(sums[1:], sums[0]).abs()
+    q = sum(sums[1:], sums[0]).abs().reshape(())
     # An overflow stays in its own layer's gradient, for the scaler to find.
     clip = (kl_clip / q).sqrt().clamp(max=1).where(q.isfinite(), 1).to(results[0].dtype)
     for place in {result.device for result in results}:
@@ -75,9 +75,9 @@ def precondition(
         for layer in teams
         if (gradient := layer.gradient(options.inv_dtype)) is not None
     }
-    own = {layer: each for layer, each in gradients.items() if teams[layer] == network.own_team}
-    solved, tickets = _solve_small(own, decomposer, damping), {}
-    del own
+    # A result's bits depend on its batch, and a restart may put a layer into another team.
+    solved = _solve_small(gradients, decomposer, damping) if network.teams == 1 else {}
+    tickets = {}
     for layer, team in teams.items():
         result = solved.pop(layer, None)
         if result is None and team == network.own_team:
