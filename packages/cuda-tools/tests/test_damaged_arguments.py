@@ -15,6 +15,8 @@ from cuda_tools import selfcheck
 from support.damage import damaged, tensors_in
 from support.data import assert_same
 
+OTHER_REFUSALS = {ct.eigh: [torch.linalg.LinAlgError]}
+
 
 def calls_of(case, device):
     """Return the last call that a case makes of each public function."""
@@ -51,7 +53,7 @@ def test_random_damage(real_device, case):
                 print(function.__name__, what)
                 before = copy.deepcopy(values_in((args, keywords)))
                 function(*args, **keywords)
-            except (ValueError, TypeError, LookupError, torch.linalg.LinAlgError):
+            except (ValueError, TypeError, LookupError, *OTHER_REFUSALS.get(function, ())):
                 refused += 1
                 assert_same(values_in((args, keywords)), before or [])
     assert refused

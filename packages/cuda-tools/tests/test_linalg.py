@@ -109,12 +109,15 @@ def test_only_an_indefinite_matrix_gets_nan(size, bad):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", [3, 33, 300, 600])
-def test_a_gpu_decomposes_and_inverts_batches(size):
+@pytest.mark.parametrize("tf32", [False, True])
+def test_a_gpu_decomposes_and_inverts_batches(size, tf32, monkeypatch):
     spectrum = torch.logspace(0, 2, size)
     matrices = torch.stack([with_spectrum(spectrum) for _ in range(3)]).float().cuda()[None]
-    with torch.autocast("cuda"):
+    with torch.autocast("cuda"), monkeypatch.context() as patch:
+        patch.setattr(torch.backends.cuda.matmul, "allow_tf32", tf32)
         (values, vectors), inverses = ct.eigh(matrices), ct.spd_inverse(matrices)
     assert distance(vectors * values[..., None, :] @ vectors.mT, matrices) < 1e-5
     assert distance(inverses, inverses_of(matrices[0].cpu())[None]) < 1e-5
+    assert all(ct.eigh(matrices)[1].equal(ct.eigh(matrices)[1]) for _ in range(5))
     matrices[0, 0, -1, -1] = -1
     assert ct.spd_inverse(matrices).isnan().any((-2, -1)).tolist() == [[True, False, False]]
