@@ -163,6 +163,13 @@ def test_a_full_gpu_slides_a_factor_as_a_cpu_does():
     assert max(map(distance, slide("cuda", data, 1100), slide("cpu", data, 1100))) < 1e-11
 
 
+def test_an_infinite_coefficient_reaches_only_its_rows_positions(device):
+    rows = ct.block_topk(torch.arange(100.0, device=device), 0.05)
+    out = torch.zeros(100, dtype=torch.float64, device=device)
+    ct.add_rows(rows, out.new_tensor([math.inf]), out)
+    assert out.tolist() == [0] * 95 + [math.inf] * 5
+
+
 def test_damaged_offsets_stay_in_their_block(device):
     rows, _ = empty_window(100, 2, (0.1, 4096), torch.float32, device)
     rows.offsets[10:], rows.values[10:] = -1, 2

@@ -72,9 +72,9 @@ def test_every_damping_and_norm(real_device, kind, k_init, use_bf16):
 
 @pytest.mark.parametrize("k_init", [None, 0.05])
 @pytest.mark.parametrize("kind", ["independent", "nearly_parallel", "repeated"])
-def test_ten_thousand_steps_do_not_drift(kind, k_init):
-    fisher = InverseFisher(LENGTH, 64, 1e-6, k_init=k_init)
-    for gradient in gradients(kind, 10_000, 100):
+def test_ten_thousand_steps_do_not_drift(real_device, kind, k_init):
+    fisher = InverseFisher(LENGTH, 64, 1e-6, k_init=k_init, device=real_device)
+    for gradient in gradients(kind, 10_000, 100).to(real_device):
         update = fisher.precondition(gradient)
     assert distance(update, exact_update(fisher)) < 1e-4
 

@@ -45,7 +45,7 @@ class Runs {
       for (int j = 0; j < kPerLane; ++j) {
         const int entry = start + j * kWarpSize + lane_index();
         const bool exists = row < args.filled && entry < k;
-        offsets_[run][j] = exists ? offsets[row * k + entry] : 0;
+        offsets_[run][j] = exists ? offsets[row * k + entry] : kAbsent;
         values_[run][j] = exists ? word_at(values + (row * k + entry)) : 0;
       }
       start += kLength;
@@ -63,6 +63,7 @@ class Runs {
 #pragma unroll
       for (int j = 0; j < kPerLane; ++j) {
         terms[j] = bit_cast<float>(values_[run][j] << (32 - 8 * sizeof(T))) * coefficients_[run];
+        if (offsets_[run][j] == kAbsent) terms[j] = 0;
         old[j] = terms[j] != 0 ? sum(j) : 0;
       }
 #pragma unroll
@@ -74,6 +75,8 @@ class Runs {
   }
 
  private:
+  static constexpr uint32_t kAbsent = ~0u;
+
   // Each load has a register to itself, as packing two would wait for them.
   static CT_DEVICE uint32_t word_at(const float* value) { return bits_of(*value); }
   static CT_DEVICE uint32_t word_at(const BFloat16* value) { return value->bits; }

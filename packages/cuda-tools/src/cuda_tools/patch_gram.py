@@ -65,19 +65,22 @@ def _by_products(
     # Products of 16-bit numbers are exact in float32, and a GPU's tensor cores take those.
     narrow = images.is_cuda and images.itemsize == 2 and out.dtype == torch.float32
     is_scaled = isinstance(scale, torch.Tensor) or scale != 1
-    for chunk in _chunks(images, patches):
+    scale = scale.reshape(()) if isinstance(scale, torch.Tensor) else scale
+
+    def gram_of(chunk: torch.Tensor) -> torch.Tensor:
         rows = chunk.to(
             images.dtype if narrow else out.dtype, memory_format=torch.contiguous_format
         )
         rows = rows.reshape(-1, len(out), size).transpose(0, 1)
         if narrow:
             gram = torch.bmm(rows.mT, rows, out_dtype=out.dtype)
-            gram = gram.mul_(scale).mul_(scale) if is_scaled else gram
-        else:
-            rows = rows * scale if is_scaled else rows
-            gram = out.new_empty(len(out), size, size)
-            torch.bmm(rows.mT, rows, out=gram)  # with `out`, autocast leaves it alone
-        pack_triangle(gram, add_to=out, weight=weight)
+            return gram.mul_(scale).mul_(scale) if is_scaled else gram
+        rows = rows * scale if is_scaled else rows
+        # With `out`, autocast leaves it alone.
+        return torch.bmm(rows.mT, rows, out=out.new_empty(len(out), size, size))
+
+    for chunk in _chunks(images, patches):
+        pack_triangle(gram_of(chunk), add_to=out, weight=weight)
 
 
 def add_patch_gram(
