@@ -61,6 +61,8 @@ def sweep(
 
     threads = torch.get_num_threads()
     for case in rows:
+        if case.threads == 1 and options.device.type == "cuda":
+            continue
         torch.set_num_threads(case.threads)
         speed_ups = _speed_ups(race_of(case), options)
         if not columns:
