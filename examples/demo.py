@@ -4,7 +4,7 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-import compression
+import compression_study
 import copper
 import study
 import tasks
@@ -53,10 +53,12 @@ def on_copper(axes: Axes, iterations: int) -> list[str]:
 
 
 def on_two_ranks(axes: Axes, steps: int) -> list[str]:
-    curves = compression.on_ranks(2, ["DDP, float32", "DDP, TopK(0.01)", "Choco, Sign()"], steps)
-    compression.draw(axes, curves)
+    curves = compression_study.on_ranks(
+        2, ["DDP, float32", "DDP, TopK(0.01)", "Choco, Sign()"], steps
+    )
+    compression_study.draw(axes, curves)
     axes.set_title("Digits on two ranks")
-    return compression.table(2, curves)
+    return compression_study.table(2, curves)
 
 
 def main() -> None:

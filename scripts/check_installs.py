@@ -68,7 +68,7 @@ def check(folder: Path, git_url: str | None, torch: str) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--git", metavar="URL", help="install from this repository, not from dist/")
-    parser.add_argument("--torch", default="torch==2.13.0", help="the requirement for PyTorch")
+    parser.add_argument("--torch", default="torch", help="the requirement for PyTorch")
     args = parser.parse_args()
     if not args.git:
         audit(wheel_of("cuda-tools"))

@@ -26,6 +26,11 @@ jobs:
       PACKAGE: ${{ needs.check.outputs.package }}
     steps:
       - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: |
+            3.15
+            3.14
       - run: ./run test -q "packages/$PACKAGE"
       - run: ./run dist:wheels "$PACKAGE"
       # The native wheels that are published come from cibuildwheel.

@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        python: ["3.10", "3.13"]
+        environment: [default, latest]
         folder:
           - packages/cuda-tools
           - packages/micro-adam
@@ -28,19 +28,18 @@ jobs:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
         with:
-          python-version: ${{ matrix.python }}
-      - run: ./run test -q ${{ matrix.folder }}
+          python-version: |
+            3.15
+            3.14
+      - run: ./run ${{ matrix.environment }}:test -q ${{ matrix.folder }}
 
   lint:
     runs-on: ubuntu-24.04
-    strategy:
-      matrix:
-        python: ["3.10", "3.13"]
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
         with:
-          python-version: ${{ matrix.python }}
+          python-version-file: .python-version
       - run: ./run lint
       - run: ./run docs
 
@@ -50,8 +49,10 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { python: "3.10", torch: "torch==2.11.*" }
-          - { python: "3.13", torch: "torch" }
+          - { python: "3.14", torch: "torch==2.11.*" }
+          - { python: "3.15", torch: "torch" }
+    env:
+      DIST_PYTHON: ${{ matrix.python }}
     steps:
       - uses: actions/checkout@v5
         with:

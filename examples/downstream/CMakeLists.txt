@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.26)
 project(coded_search LANGUAGES CXX)
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(cuda_tools 0.1 CONFIG REQUIRED)
 

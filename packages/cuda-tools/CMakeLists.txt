@@ -27,7 +27,7 @@ if(with_cuda)
   endif()
 endif()
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module Development.SABIModule)
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module Development.SABIModule)
 find_package(nanobind CONFIG REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 

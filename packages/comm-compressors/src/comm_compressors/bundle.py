@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -13,8 +13,6 @@ from comm_compressors.batches import Batch, add_each
 from comm_compressors.compressor import Compressor
 from comm_compressors.parts import Targets
 from cuda_tools import RuleSettings, State
-
-Each = TypeVar("Each")
 
 
 @dataclasses.dataclass
@@ -90,5 +88,5 @@ class Bundle:
         cuda_tools.rule_step(groups, values[0].new_zeros((), dtype=torch.int64))
 
 
-def _chosen(every: Iterable[Each], only: Sequence[bool]) -> Iterable[Each]:
+def _chosen[Each](every: Iterable[Each], only: Sequence[bool]) -> Iterable[Each]:
     return itertools.compress(every, only) if only else every

@@ -2,14 +2,12 @@
 
 import hashlib
 from collections.abc import Generator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from cuda_tools import Ranks
-
-Result = TypeVar("Result")
 
 OWN_CHECKPOINT = "Each rank loads its own, at the same number of ranks and with the same options."
 
@@ -25,10 +23,10 @@ class Wait(NamedTuple):
             work.wait()
 
 
-Exchange = Generator[Wait, None, Result]
+type Exchange[Result] = Generator[Wait, None, Result]
 
 
-def run(exchange: Exchange[Result]) -> Result:
+def run[Result](exchange: Exchange[Result]) -> Result:
     while True:
         try:
             next(exchange).finish()
@@ -36,7 +34,7 @@ def run(exchange: Exchange[Result]) -> Result:
             return end.value  # type: ignore[no-any-return]
 
 
-def together(*exchanges: Exchange[Result]) -> Exchange[list[Result]]:
+def together[Result](*exchanges: Exchange[Result]) -> Exchange[list[Result]]:
     """Take each stage of several exchanges at once."""
     going, results = dict(enumerate(exchanges)), {}
     while True:

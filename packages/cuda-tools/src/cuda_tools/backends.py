@@ -6,15 +6,11 @@ import functools
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from typing import ParamSpec, TypeVar
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 from cuda_tools import _core
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 
 class FallbackWarning(UserWarning):
@@ -84,7 +80,7 @@ def call_options(device: torch.device) -> tuple[object, ...]:
     return _cpu_backend, torch.get_num_threads(), allocate
 
 
-def dispatch(
+def dispatch[Result, **Arguments](
     device: torch.device,
     kernel: Callable[..., Result],
     reference: Callable[Arguments, Result],

@@ -1,17 +1,15 @@
 """One job for each of PyTorch's threads."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import torch
 
 from cuda_tools import _core
 
-Job = TypeVar("Job")
-Result = TypeVar("Result")
 
-
-def map_on_threads(function: Callable[[Job], Result], jobs: Sequence[Job]) -> list[Result]:
+def map_on_threads[Job, Result](
+    function: Callable[[Job], Result], jobs: Sequence[Job]
+) -> list[Result]:
     """Return `function` of each job, computed in order by whichever of PyTorch's threads is free.
 
     CPU operations inside run on their one thread, which suits decompositions: they scale badly. No

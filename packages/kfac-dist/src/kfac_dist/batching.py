@@ -1,12 +1,9 @@
-"""Small matrices of one form are joined, as each operation on them costs more to start than to do."""
+"""Small matrices of one form are joined, as an operation on one costs less than starting it."""
 
 import collections
 from collections.abc import Hashable, Mapping
-from typing import TypeVar
 
 import torch
-
-Item = TypeVar("Item")
 
 # In elements, of an item's largest matrix and of those of a whole batch.
 _SMALL_ON_A_CPU, _SMALL_ON_A_GPU, _MOST_IN_A_BATCH = 1 << 12, 1 << 21, 1 << 24
@@ -16,7 +13,7 @@ def is_small(elements: int, device: torch.device) -> bool:
     return elements < (_SMALL_ON_A_CPU if device.type == "cpu" else _SMALL_ON_A_GPU)
 
 
-def batches(forms: Mapping[Item, tuple[int, Hashable]]) -> list[list[Item]]:
+def batches[Item](forms: Mapping[Item, tuple[int, Hashable]]) -> list[list[Item]]:
     """Take each item's elements and form. Return the batches that have several items."""
     alike = collections.defaultdict(list)
     for item, form in forms.items():

@@ -3,7 +3,7 @@
 import abc
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -11,10 +11,8 @@ import cuda_tools
 from cuda_tools import Work, checks, sharding
 from micro_adam.rule_group import Buffers
 
-Settings = TypeVar("Settings")
 
-
-class ReturningOptimizer(cuda_tools.KernelOptimizer[Settings]):
+class ReturningOptimizer[Settings](cuda_tools.KernelOptimizer[Settings]):
     @abc.abstractmethod
     def apply(
         self, work: list[Work[Settings]], non_finite: torch.Tensor, buffers: Buffers | None = None

@@ -5,7 +5,7 @@ import collections
 import contextlib
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch.optim.optimizer import ParamsT, StateDict
@@ -14,8 +14,6 @@ from cuda_tools import checks
 from cuda_tools.optim import checkpoint
 from cuda_tools.optim.non_finite import NonFiniteReport
 from cuda_tools.state import State
-
-Settings = TypeVar("Settings")
 
 
 class SavedState(NamedTuple):
@@ -27,7 +25,7 @@ class SavedState(NamedTuple):
     state: State
 
 
-class CheckedOptimizer(torch.optim.Optimizer, abc.ABC, Generic[Settings]):
+class CheckedOptimizer[Settings](torch.optim.Optimizer, abc.ABC):
     """An optimizer that checks its groups and their memory, and never loads half a checkpoint.
 
     A subclass reads a group's settings, takes the step, and checks restored state.

@@ -4,18 +4,18 @@ import abc
 import collections
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Generic, overload
+from typing import Any, ClassVar, overload
 
 import torch
 
 from cuda_tools import checks
 from cuda_tools.optim import checkpoint, sharding
-from cuda_tools.optim.base import CheckedOptimizer, SavedState, Settings
+from cuda_tools.optim.base import CheckedOptimizer, SavedState
 from cuda_tools.state import Item, State, TensorSpec, allocate_state, move_state
 
 
 @dataclasses.dataclass
-class Work(Generic[Settings]):
+class Work[Settings]:
     """A group's share of a step on one device. Items hold the local parts of the parameters."""
 
     settings: Settings
@@ -23,7 +23,7 @@ class Work(Generic[Settings]):
     parameters: list[torch.Tensor]
 
 
-class KernelOptimizer(CheckedOptimizer[Settings]):
+class KernelOptimizer[Settings](CheckedOptimizer[Settings]):
     """An optimizer whose state is a few flat tensors per parameter, updated by one call per device.
 
     A subclass reads a group's settings, checks restored values and calls its kernel. This class

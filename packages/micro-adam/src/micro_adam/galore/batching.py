@@ -3,14 +3,12 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
 
 import torch
 
 import cuda_tools
 from cuda_tools import Item, RuleSettings
 
-Job = TypeVar("Job")
 Call = tuple[RuleSettings, Item]
 
 
@@ -26,7 +24,9 @@ def slabs(matrix: torch.Tensor) -> list[slice]:
     return [slice(rows * i // count, rows * (i + 1) // count) for i in range(count)]
 
 
-def batches(jobs: Iterable[Job], tensor_of: Callable[[Job], torch.Tensor]) -> Iterator[list[Job]]:
+def batches[Job](
+    jobs: Iterable[Job], tensor_of: Callable[[Job], torch.Tensor]
+) -> Iterator[list[Job]]:
     """Yield neighbours as soon as they fill an eighth of a slab, or on a GPU half."""
     batch, elements = [], 0
     for job in jobs:
