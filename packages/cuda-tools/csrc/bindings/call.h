@@ -1,9 +1,6 @@
 // One native call: its device, back end, stream and scratch memory.
 #pragma once
 
-#include <memory>
-#include <vector>
-
 #include "bindings/tensor.h"
 
 namespace cuda_tools {

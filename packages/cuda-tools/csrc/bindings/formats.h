@@ -1,8 +1,6 @@
 // Checked views of the compressed formats.
 #pragma once
 
-#include <cmath>
-
 #include "bindings/call.h"
 
 namespace cuda_tools {

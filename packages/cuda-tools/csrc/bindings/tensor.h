@@ -4,8 +4,12 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
+// Python's headers must precede the standard ones, so those are all here.
+#include <cmath>
+#include <memory>
 #include <sstream>
 #include <string>
+#include <vector>
 
 #include "common/backend.h"
 
