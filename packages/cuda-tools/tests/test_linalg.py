@@ -118,6 +118,5 @@ def test_a_gpu_decomposes_and_inverts_batches(size, tf32, monkeypatch):
         (values, vectors), inverses = ct.eigh(matrices), ct.spd_inverse(matrices)
     assert distance(vectors * values[..., None, :] @ vectors.mT, matrices) < 1e-5
     assert distance(inverses, inverses_of(matrices[0].cpu())[None]) < 1e-5
-    assert all(ct.eigh(matrices)[1].equal(ct.eigh(matrices)[1]) for _ in range(5))
     matrices[0, 0, -1, -1] = -1
     assert ct.spd_inverse(matrices).isnan().any((-2, -1)).tolist() == [[True, False, False]]

@@ -4,9 +4,6 @@ Float32 matrices on a CPU have kernels of their own. Those use one thread, so gi
 to `map_on_threads`.
 """
 
-import functools
-from concurrent.futures import ThreadPoolExecutor
-
 import torch
 
 from cuda_tools import _core, checks
@@ -16,8 +13,6 @@ from cuda_tools.triangles import pack_triangle, unpack_triangle
 
 # Below, a batch is quicker in LAPACK. Above, one thread would take many seconds.
 _SIZES = range(24, 5000)
-# On a GPU, PyTorch 2.11 decomposes a batch one by one, unless its matrices are tiny.
-_GPU_SOLVES_IN_TURN, _GPU_THREADS = torch.__version__ < "2.12", 6
 
 
 def _require_square(matrices: torch.Tensor) -> None:
@@ -29,33 +24,6 @@ def _require_square(matrices: torch.Tensor) -> None:
 def _has_kernel(matrices: torch.Tensor) -> bool:
     narrow = matrices.dtype == torch.float32
     return narrow and matrices.shape[-1] in _SIZES and runs_cpu_kernels(matrices)
-
-
-@functools.cache
-def _side_streams(device: torch.device) -> list[torch.cuda.Stream]:
-    return [torch.cuda.Stream(device) for _ in range(_GPU_THREADS)]
-
-
-def _side_by_side(matrices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """One solver leaves most of a GPU idle, and keeps its thread waiting."""
-    size, main = matrices.shape[-1], torch.cuda.current_stream(matrices.device)
-    # Up to this size, float32 would get Jacobi's method, which is slower than float64's.
-    wide = (matrices.double() if size <= 512 else matrices).reshape(-1, size, size)
-    values, vectors = wide.new_empty(wide.shape[:-1]), wide.new_empty(wide.shape)
-    streams = _side_streams(matrices.device)[: len(wide)]
-
-    def solve(first: int) -> None:
-        streams[first].wait_stream(main)
-        with torch.cuda.stream(streams[first]), torch.inference_mode():
-            try:
-                for i in range(first, len(wide), len(streams)):
-                    values[i], vectors[i] = torch.linalg.eigh(wide[i])
-            finally:
-                streams[first].synchronize()
-
-    with ThreadPoolExecutor(len(streams)) as pool:
-        list(pool.map(solve, range(len(streams))))
-    return values.to(matrices).view(matrices.shape[:-1]), vectors.to(matrices).view(matrices.shape)
 
 
 def _by_lapack(matrix: torch.Tensor, values: torch.Tensor, vectors: torch.Tensor) -> None:
@@ -72,8 +40,6 @@ def eigh(matrices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         tensor([1., 3.])
     """
     _require_square(matrices)
-    if matrices.is_cuda and _GPU_SOLVES_IN_TURN and matrices.shape[-1] > 32 and matrices.numel():
-        return _side_by_side(matrices.detach())
     if not _has_kernel(matrices):
         values, vectors = torch.linalg.eigh(matrices.detach())
         return values, vectors.contiguous()
