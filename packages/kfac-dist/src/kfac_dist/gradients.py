@@ -66,10 +66,8 @@ def precondition(
     rate_of: Callable[[Layer], Rate],
 ) -> None:
     assert decomposer.plan
-    damping, teams = (
-        _eigen_damping(options, settings.damping, decomposer.damping),
-        decomposer.plan.team_of,
-    )
+    damping = _eigen_damping(options, settings.damping, decomposer.damping)
+    teams = decomposer.plan.team_of
     gradients = {
         layer: gradient
         for layer in teams
