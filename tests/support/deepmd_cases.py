@@ -35,6 +35,11 @@ def write_system(folder):
         np.save(folder / "set.000" / name, array)
 
 
+class _OnTheCpu(torch.nn.parallel.DistributedDataParallel):
+    def __init__(self, module, **_):
+        super().__init__(module, find_unused_parameters=True)
+
+
 def train(folder, system, steps, restart=None, *, ours=True):
     """Run `dp --pt train` in `folder`. It saves every other step."""
     from deepmd.main import main
@@ -55,11 +60,10 @@ def train(folder, system, steps, restart=None, *, ours=True):
     if ours:
         lkf.use_in_deepmd()
     # With several ranks, the trainer takes a GPU for granted, and ends the group.
-    ddp = torch.nn.parallel.DistributedDataParallel
     with (
         mock.patch.object(torch.cuda, "set_device"),
         mock.patch.object(dist, "destroy_process_group"),
-        mock.patch.object(training, "DDP", lambda m, **_: ddp(m, find_unused_parameters=True)),
+        mock.patch.object(training, "DDP", _OnTheCpu),
     ):
         restarting = ["--restart", str(restart)] if restart else []
         main(["--pt", "train", name, "--skip-neighbor-stat", *restarting])
