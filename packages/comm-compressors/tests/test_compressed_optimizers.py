@@ -216,8 +216,8 @@ def test_ecd_follows_a_new_min_size():
     optimizer.param_groups[0]["min_size"] = 999
     before = weight.detach().clone()
     for _ in range(3):
+        optimizer.load_state_dict(optimizer.state_dict())
         optimizer.step()
-    optimizer.load_state_dict(optimizer.state_dict())
     torch.testing.assert_close(weight.detach(), before)
 
 

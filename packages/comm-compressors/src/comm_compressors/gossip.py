@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -204,12 +205,7 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
             )
             steps = checks.integer("steps", saved["steps"], 0, 1 << 62)
             for number in saved["state"].keys() & members.keys():
-                member = members[number]
-                states[number] = checkpoint.restore_tensors(
-                    saved["state"][number], self._specs(member), member.weight.device
-                )
-                for name, tensor in states[number].items():
-                    checks.finite(name, tensor)
+                states[number] = self._restored(members[number], saved["state"][number])
         self.optimizer.load_state_dict({key: v for key, v in state_dict.items() if key != "gossip"})
         self.steps, self._states, self._agreed, self._plan = steps, states, None, None
 
@@ -258,6 +254,15 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
             number: {name: separate(tensor) for name, tensor in state.items()}
             for number, state in self._states.items()
         }
+
+    def _restored(self, member: Member, saved: State) -> State:
+        # After a change of min_size, a state keeps its kind until the next step.
+        kinds = (dataclasses.replace(member, compressor=its) for its in (WHOLE, self._compressor))
+        member = next((m for m in kinds if self._state_lengths(m).keys() == saved.keys()), member)
+        state = checkpoint.restore_tensors(saved, self._specs(member), member.weight.device)
+        for name, tensor in state.items():
+            checks.finite(name, tensor)
+        return state
 
     def _specs(self, member: Member) -> dict[str, TensorSpec]:
         lengths = self._state_lengths(member)
