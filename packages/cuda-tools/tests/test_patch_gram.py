@@ -59,6 +59,16 @@ def test_many_images_groups_long_kernels_and_float64(device):
     check(device, torch.randn(2, 3, 5, 5).double(), same, dtype=torch.float64)
 
 
+@pytest.mark.parametrize("size", [1e-25, 1e25])
+@pytest.mark.parametrize("kind", [float, torch.tensor])
+def test_the_scale_brings_extreme_images_into_range(device, size, kind):
+    images, scale = (size * torch.randn(9, 5, 1, 1)).bfloat16(), kind(1 / size)
+    out = torch.zeros(1, 15, device=device)
+    scale = scale if kind is float else scale.to(device)
+    ct.add_patch_gram(images.to(device), ct.Patches(), out, scale=scale)
+    assert distance(ct.unpack_triangle(out), by_unfolding(images, ct.Patches(), 1) / size**2) < 1e-5
+
+
 def test_the_thread_count_does_not_matter():
     images, results = torch.randn(40, 20, 16, 16), []
     for count in 1, 3:

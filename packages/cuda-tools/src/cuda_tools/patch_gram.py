@@ -52,6 +52,18 @@ def _chunks(images: torch.Tensor, patches: Patches) -> Iterator[torch.Tensor]:
     return map(patches.of, images.split(-(-_CHUNK_ELEMENTS // per_image)))
 
 
+def _power_of_two_near(scale: float | torch.Tensor) -> float | torch.Tensor:
+    """A moderate number gets 1, which saves a pass. A tensor is not read, as that would wait."""
+    if isinstance(scale, torch.Tensor):
+        exponent = scale.float().view(torch.int32) & 0x7F800000
+        return exponent.clamp_(min=1 << 23).view(torch.float32)
+    return 1 if 2**-16 < abs(scale) < 2**16 else math.ldexp(0.5, math.frexp(scale)[1])
+
+
+def _times(tensor: torch.Tensor, factor: float | torch.Tensor) -> torch.Tensor:
+    return tensor * factor if isinstance(factor, torch.Tensor) or factor != 1 else tensor
+
+
 @torch.no_grad()
 def _by_products(
     images: torch.Tensor,
@@ -64,8 +76,11 @@ def _by_products(
     size = images.shape[1] * math.prod(patches.kernel) // len(out)
     # Products of 16-bit numbers are exact in float32, and a GPU's tensor cores take those.
     narrow = images.is_cuda and images.itemsize == 2 and out.dtype == torch.float32
-    is_scaled = isinstance(scale, torch.Tensor) or scale != 1
     scale = scale.reshape(()) if isinstance(scale, torch.Tensor) else scale
+    if narrow and images.dtype == torch.bfloat16:
+        # Its squares can leave float32's range, and a power of two rounds nothing.
+        power = _power_of_two_near(scale)
+        images, scale = _times(images, power), scale / power
 
     def gram_of(chunk: torch.Tensor) -> torch.Tensor:
         rows = chunk.to(
@@ -73,9 +88,8 @@ def _by_products(
         )
         rows = rows.reshape(-1, len(out), size).transpose(0, 1)
         if narrow:
-            gram = torch.bmm(rows.mT, rows, out_dtype=out.dtype)
-            return gram.mul_(scale).mul_(scale) if is_scaled else gram
-        rows = rows * scale if is_scaled else rows
+            return _times(torch.bmm(rows.mT, rows, out_dtype=out.dtype), scale * scale)
+        rows = _times(rows, scale)
         # With `out`, autocast leaves it alone.
         return torch.bmm(rows.mT, rows, out=out.new_empty(len(out), size, size))
 
