@@ -8,7 +8,7 @@ from torch import nn
 
 import cuda_tools
 import micro_adam as ma
-from support.data import assert_same
+from support.data import assert_same, distance
 from support.optimizers import random_gradients
 
 TYPES = ["std", "reverse_std", "left", "right", "full"]
@@ -62,6 +62,28 @@ def test_any_inner_rule_follows_the_formula(real_device, dtype, proj_type, shape
         matrix = basis @ (basis.T @ matrix) if side == "left" else matrix @ basis @ basis.T
     expected = (before - 3 * 0.5 * matrix) * (1 - 0.5 * 0.2)
     torch.testing.assert_close(weight.flatten(1), expected.float(), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("proj_type", ["left", "right", "full"])
+def test_tensor_cores_err_as_little_as_bfloat16_does(real_device, proj_type, monkeypatch):
+    if real_device.type == "cpu":  # it stands in for a GPU, though it has no such product
+        mm = torch.mm
+        monkeypatch.setattr(ma.galore.optimizer, "suits_tensor_cores", lambda *_: True)
+        monkeypatch.setattr(torch, "mm", lambda a, b, **_: mm(a.float(), b.float()))
+    gradient = torch.randn(5000, 2100, device=real_device).bfloat16()
+    weight = nn.Parameter(torch.zeros_like(gradient))
+    options = {"lr": 1, "momentum": 0.9, "scale": 1, "rank": 32, "proj_type": proj_type}
+    optimizer = ma.GaLore([weight], ma.SGD8bit, **options)
+    bases = {side: torch.linalg.qr(b.normal_()).Q for side, b in optimizer.bases(weight).items()}
+    optimizer.set_bases(weight, **bases)
+    weight.grad, gradient[7, 9] = gradient.clone(), 0
+    weight.grad[7, 9] = torch.nan
+    with pytest.warns(cuda_tools.NonFiniteGradientWarning, match="^1 "):
+        optimizer.step(), optimizer.state_dict()
+    expected = -gradient.float()
+    for side, basis in bases.items():
+        expected = basis @ (basis.T @ expected) if side == "left" else expected @ basis @ basis.T
+    assert distance(weight, expected) < 2**-7
 
 
 @pytest.mark.parametrize(

@@ -16,10 +16,10 @@ def _slab_elements(tensor: torch.Tensor) -> int:
     return 1 << (20 if tensor.is_cpu else 23)
 
 
-def slabs(matrix: torch.Tensor) -> list[slice]:
+def slabs(matrix: torch.Tensor, least_height: int = 0) -> list[slice]:
     """Cut the rows into slabs that fit in a cache, and are still tall enough for a fast product."""
     rows, *others = matrix.shape
-    height = max(_slab_elements(matrix) // max(math.prod(others), 1), 128)
+    height = max(_slab_elements(matrix) // max(math.prod(others), 1), 128, least_height)
     count = max(-(-rows // height), 1)
     return [slice(rows * i // count, rows * (i + 1) // count) for i in range(count)]
 

@@ -13,7 +13,14 @@ from cuda_tools import State, TensorSpec, Work, checks, matmul, sharding
 from micro_adam.eight_bit import AdamW8bit
 from micro_adam.galore.bases import Bases, find_bases
 from micro_adam.galore.batching import Call, batches, step_together
-from micro_adam.galore.projection import PROJECTION_TYPES, Projection, project, project_back
+from micro_adam.galore.projection import (
+    PROJECTION_TYPES,
+    Projection,
+    Source,
+    project,
+    project_back,
+    suits_tensor_cores,
+)
 from micro_adam.galore.rows import Rows, check_projectable
 from micro_adam.galore.settings import GaLoreGroup, Matrix
 from micro_adam.returning import ReturningOptimizer
@@ -162,6 +169,9 @@ class GaLore(ReturningOptimizer[GaLoreGroup]):
             calls += part.settings.inner.calls(items, parameters, buffers or {})
         cuda_tools.rule_step(calls, non_finite)
         with torch.autocast(non_finite.device.type, enabled=False):
+            # Apart from the batches, which differ between ranks, so that exchanges keep one order.
+            for matrix in matrices:
+                self._refresh_if_due(matrix)
             for batch in batches(matrices, lambda matrix: matrix.item[0]):
                 for moves in batches(
                     self._moves(batch, buffers or {}, non_finite), lambda call: call[1][0]
@@ -172,24 +182,27 @@ class GaLore(ReturningOptimizer[GaLoreGroup]):
         self, batch: list[Matrix], buffers: Buffers, non_finite: torch.Tensor
     ) -> Iterator[Call]:
         """Advance the states, and yield the calls that move the weights."""
-        calls, projected = [], []
-        for matrix in batch:
-            settings, projection, _, rows, (_, gradient, state, stream) = matrix
-            self._refresh_if_due(matrix)
+        sources = []
+        for _, projection, parameter, rows, (weight, gradient, state, _) in batch:
             bases = projection.bases(state)
-            image = project(gradient, bases, rows, non_finite)
+            if suits_tensor_cores(projection, weight, gradient) and parameter not in buffers:
+                bases = {side: basis.bfloat16() for side, basis in bases.items()}
+            sources.append(Source(gradient, bases, rows))
+        images, calls = project(sources, non_finite), []
+        for matrix, image in zip(batch, images, strict=True):
             # An image from the left is the same on all shards, so its rounding must be too.
-            image_stream = matrix.number if "left" in bases else stream
-            calls.append((settings.inner.change_only, (image, image, state, image_stream)))
-            projected.append((image, bases, state["step"]))
+            stream = matrix.number if "left" in matrix.projection.sides else matrix.item[3]
+            calls.append(
+                (matrix.settings.inner.change_only, (image, image, matrix.item[2], stream))
+            )
         step_together(calls, non_finite)
-        for matrix, (change, bases, step) in zip(batch, projected, strict=True):
-            settings, _, parameter, rows, (weight, _, _, stream) = matrix
+        for matrix, change, source in zip(batch, images, sources, strict=True):
+            settings, _, parameter, _, (weight, _, state, stream) = matrix
             returned = bool(buffers) and parameter in buffers
             target, moving = (
                 (buffers[parameter], settings.returning) if returned else (weight, settings.moving)
             )
-            yield from project_back(change, bases, rows, target, moving, stream, step)
+            yield from project_back(change, source, target, moving, stream, state["step"] - 1)
 
     def _refresh_if_due(self, matrix: Matrix) -> None:
         settings, projection, parameter, rows, (_, gradient, state, _) = matrix

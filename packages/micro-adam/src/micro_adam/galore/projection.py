@@ -4,18 +4,20 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
 import cuda_tools
 from cuda_tools import RuleSettings, State, matmul, rules
 from micro_adam.galore.bases import Bases
-from micro_adam.galore.batching import Call, slabs
+from micro_adam.galore.batching import Call, batches, slabs
 from micro_adam.galore.rows import Rows
 
 PROJECTION_TYPES = ("std", "reverse_std", "left", "right", "full")
 
-_COPY = RuleSettings(rules.Descent(), lr=-1, overwrite=True)
+_COPY = RuleSettings(rules.Descent(), lr=-1, overwrite=True, stochastic_rounding=False)
+_WORTH_NARROWING = 1 << 28  # multiplications in a product
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,40 +49,79 @@ class Projection:
         return {side: state[f"basis_{side}"].view(self.basis_shape(side)) for side in self.sides}
 
 
-def _image_of_rows(matrix: torch.Tensor, bases: Bases, first_row: int) -> torch.Tensor:
-    if "right" in bases:
-        matrix = matmul(matrix, bases["right"])
-    if "left" in bases:
-        matrix = matmul(bases["left"][first_row : first_row + matrix.shape[0]].T, matrix)
-    return matrix
+def suits_tensor_cores(projection: Projection, *tensors: torch.Tensor) -> bool:
+    """Return whether rounding a basis to bfloat16 saves time, and errs no more than the tensors."""
+    work = projection.rows * projection.columns * projection.rank
+    return work >= _WORTH_NARROWING and all(
+        t.is_cuda and t.dtype == torch.bfloat16 for t in tensors
+    )
 
 
-def _image_by_slabs(
-    gradient: torch.Tensor, bases: Bases, first_row: int, non_finite: torch.Tensor
-) -> torch.Tensor:
-    parts: list[torch.Tensor] = []
-    for slab in slabs(gradient):
-        clean = torch.empty(gradient[slab].shape, dtype=torch.float32, device=gradient.device)
-        cuda_tools.rule_step([(_COPY, [(clean, gradient[slab], {"step": 0}, 0)])], non_finite)
-        part = _image_of_rows(clean.flatten(1), bases, first_row + slab.start)
-        if parts and "left" in bases:
-            parts[0] += part
-        else:
-            parts.append(part)
-    return torch.cat(parts) if len(parts) > 1 else parts[0]
+class Source(NamedTuple):
+    """A gradient with its bases, whose dtype is that of the products' factors."""
+
+    gradient: torch.Tensor
+    bases: Bases
+    rows: Rows
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(iter(self.bases.values())).dtype
+
+    def slabs(self) -> list[slice]:
+        # From the left, each slab adds to the whole image, which on a GPU takes as long as it.
+        sums = "left" in self.bases and not self.gradient.is_cpu
+        return slabs(self.gradient, 8 * self.bases["left"].shape[1] if sums else 0)
+
+    def image_of(self, part: torch.Tensor, first_row: int = 0) -> torch.Tensor:
+        image, first_row = part.flatten(1), self.rows.local.start + first_row
+        if "right" in self.bases:
+            image = _float32_product(image, self.bases["right"])
+        if "left" in self.bases:
+            left = self.bases["left"][first_row : first_row + image.shape[0]]
+            image = _float32_product(left.T, image)
+        return image
+
+    def image_without_copy(self) -> list[torch.Tensor]:
+        """A CPU can look at the result for free, and so needs a clean copy only if that is bad."""
+        gradient = self.gradient
+        if gradient.is_cpu and gradient.dtype == torch.float32 and gradient.is_contiguous():
+            image = self.image_of(gradient)
+            if math.isfinite(image.sum()):
+                return [image]
+        return []
 
 
-def project(
-    gradient: torch.Tensor, bases: Bases, rows: Rows, non_finite: torch.Tensor
-) -> torch.Tensor:
-    """Return the float32 image of a gradient, counting and leaving out non-finite elements."""
-    image = None
-    # A CPU can look at the result for free, and so can skip the copy unless it is needed.
-    if gradient.is_cpu and gradient.dtype == torch.float32 and gradient.is_contiguous():
-        image = _image_of_rows(gradient.flatten(1), bases, rows.local.start)
-    if image is None or not math.isfinite(image.sum()):
-        image = _image_by_slabs(gradient, bases, rows.local.start, non_finite)
-    return rows.summed(image) if "left" in bases else image
+def _float32_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    if a.dtype == b.dtype == torch.float32:
+        return matmul(a, b)
+    return torch.mm(a.bfloat16(), b.bfloat16(), out_dtype=torch.float32)
+
+
+def project(sources: list[Source], non_finite: torch.Tensor) -> list[torch.Tensor]:
+    """Return the gradients' float32 images, counting and leaving out non-finite elements."""
+    parts = [source.image_without_copy() for source in sources]
+    pieces = [
+        (source.gradient[slab], slab.start, source, its)
+        for source, its in zip(sources, parts, strict=True)
+        if not its
+        for slab in source.slabs()
+    ]
+    for some in batches(pieces, lambda piece: piece[0]):
+        copies = [
+            (raw.new_empty(raw.shape, dtype=source.dtype), raw, {"step": 0}, 0)
+            for raw, _, source, _ in some
+        ]
+        cuda_tools.rule_step([(_COPY, copies)], non_finite)
+        for (clean, *_), (_, first_row, source, its) in zip(copies, some, strict=True):
+            its.append(source.image_of(clean, first_row))
+            if len(its) > 1 and "left" in source.bases:
+                its[0].add_(its.pop())
+    images = (torch.cat(its) if len(its) > 1 else its[0] for its in parts)
+    return [
+        source.rows.summed(image) if "left" in source.bases else image
+        for source, image in zip(sources, images, strict=True)
+    ]
 
 
 def _add_product(
@@ -96,21 +137,23 @@ def _add_product(
 
 def project_back(
     update: torch.Tensor,
-    bases: Bases,
-    rows: Rows,
+    source: Source,
     target: torch.Tensor,
     settings: RuleSettings,
     stream: int,
     step: int,
 ) -> Iterator[Call]:
     """Move `target` along the back-projection, or yield the calls that do, slab by slab."""
+    _, bases, rows = source
+    if update.dtype != source.dtype:
+        update = update.to(source.dtype)
     if "left" not in bases:
         tall, wide = update, bases["right"].T
     elif "right" not in bases:
         tall, wide = bases["left"][rows.local], update
     else:
         tall, wide = matmul(bases["left"][rows.local], update), bases["right"].T
-    plain = target.is_cpu and target.dtype == torch.float32 and not settings.overwrite
+    plain = target.dtype == torch.float32 and not settings.overwrite
     if plain and cuda_tools.mm_is_fastest(tall, wide):
         return _add_product(target, tall, wide, settings)
     cuts = slabs(target)
