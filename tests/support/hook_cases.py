@@ -244,6 +244,82 @@ def unused_parameters_hold_their_residuals():
         assert job.net.layers[3].weight.grad.any()
 
 
+def idle_ranks_lose_nothing():
+    def mean_gradient(compressor, options, in_place):
+        job = Job(
+            compressor, options, find_unused_parameters=True, gradient_as_bucket_view=in_place
+        )
+        total, idle = 0, 3 if dist.get_rank() else None
+        for _ in range(40):
+            job.backward(0, skipped=idle)
+            job.model(dist.get_rank(), 3 if in_place else idle).backward()  # accumulates
+            total += job.net.layers[3].weight.grad / 40
+        return total
+
+    for in_place, (compressor, options) in (False, (cc.LowRank(4), {})), (True, (cc.TopK(0.3), {})):
+        exact = mean_gradient(None, {}, in_place)
+        assert distance(mean_gradient(compressor, options, in_place), exact) < 0.06, compressor
+
+
+def a_compressed_model_can_be_copied():
+    job = Job(cc.Sign())
+    job.backward(0)
+    twin = copy.deepcopy(job.model)
+    twin.zero_grad()
+    twin(dist.get_rank()).backward()
+    assert distance(gradients(twin), Job(None).backward(0)) < 1e-6
+
+
+def sharded_steps_end_with_backward():
+    """Layers 1 and 2 take turns, as two tasks' heads do."""
+
+    def run(job, steps):
+        return [job.backward(step, skipped=1 + step % 2) for step in steps][-1]
+
+    job, paused = (Job(cc.RandomK(0.3), sharded=True) for _ in range(2))
+    # The root's own layers would mark each step's start.
+    for each in job, paused:
+        each.net.layers[3:].requires_grad_(False)
+    run(paused, range(3))
+    assert paused.handle.steps == 3
+    assert_same(run(paused, [3]), run(job, range(4)))
+    job.backward(4, math.inf, skipped=1)
+    assert_same(job.handle.state_dict()["state"], paused.handle.state_dict()["state"])
+
+
+def sharded_layers_may_be_frozen_in_turn():
+    net = Net()
+    net.layers[0].requires_grad_(False)
+    fully_shard(net, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    handle = cc.compress_fsdp(net, cc.Sign(), min_size=100)
+
+    def backward():
+        before = handle.bytes_sent
+        net.zero_grad()
+        net(dist.get_rank()).backward()
+        return handle.bytes_sent - before, handle.state_dict()
+
+    sent, saved = backward()
+    del saved["options"]["parameter layers.0.weight"]  # which a checkpoint need not list
+    handle.load_state_dict(saved)
+    net.layers[0].requires_grad_(True)
+    net.layers[1].requires_grad_(False)
+    sent_after, after = backward()
+    assert sent_after == sent
+    assert after["state"].keys() > saved["state"].keys()
+    frozen = "layers.1.weight/residual 0"
+    assert_same(after["state"][frozen], saved["state"][frozen])
+
+
+def an_overflow_reaches_all_replicas():
+    net = Net()
+    fully_shard(net, mesh=init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicas", "shards")))
+    handle = cc.compress_fsdp(net, cc.Sign(), min_size=100)
+    for factor in 1, 1 if dist.get_rank() else math.inf:
+        (net(dist.get_rank()) * factor).backward()
+        assert handle.steps == 1
+
+
 def accumulation_and_traffic():
     ranks, job = dist.get_world_size(), Job(cc.Sign(), {"exchange": "all_gather"})
     job.run(range(2))
@@ -313,6 +389,13 @@ def all_cases():
     for sharded in False, True:
         chosen = slice(None) if dist.get_world_size() == 2 else slice(1, 2)
         nothing_is_lost_in_the_long_run(sharded, configurations()[chosen])
+    if dist.get_world_size() == 2:
+        idle_ranks_lose_nothing()
+        a_compressed_model_can_be_copied()
+        sharded_steps_end_with_backward()
+        sharded_layers_may_be_frozen_in_turn()
+    else:
+        an_overflow_reaches_all_replicas()
     unused_parameters_hold_their_residuals()
     accumulation_and_traffic()
     half_precision_divides_first()

@@ -85,6 +85,19 @@ def _chosen_exchange(exchange: str, compressor: Compressor, ranks: int) -> str:
     return "two_stage" if compressor.splits_well and ranks >= 4 else "all_gather"
 
 
+class _Registration:
+    """DDP keeps this. A copy of the model has no hook, so a copy of this needs no exchange."""
+
+    def __init__(self, hook: "_Hook") -> None:
+        self._hook = hook
+
+    def __getstate__(self) -> None:
+        return None
+
+    def on_bucket(self, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
+        return self._hook.on_bucket(bucket)
+
+
 class _Hook(Handle):
     """Collectives are issued only by the hook itself, and so in one order on all ranks.
 
@@ -115,7 +128,8 @@ class _Hook(Handle):
         )
         for name, parameter in named.items() if self._used is not None else ():
             parameter.register_hook(functools.partial(self._mark_used, name))
-        model.register_comm_hook(self, _Hook._on_bucket)
+        self._in_place = model.gradient_as_bucket_view
+        model.register_comm_hook(_Registration(self), _Registration.on_bucket)
 
     def _options(self) -> dict[str, Any]:
         return super()._options() | {"exchange": self._exchange}
@@ -140,7 +154,7 @@ class _Hook(Handle):
             self._used.add(name)
 
     @torch.no_grad()
-    def _on_bucket(self, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
+    def on_bucket(self, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
         buffer = bucket.buffer()
         future: torch.futures.Future[torch.Tensor] = torch.futures.Future(
             devices=[] if buffer.is_cpu else [buffer.device]
@@ -162,9 +176,18 @@ class _Hook(Handle):
             while bucket.is_last() and self._under_way:
                 self._under_way += self._advanced(*self._under_way.pop(0))
         if bucket.is_last():
-            self._end_step(torch.stack([flag.to(buffer.device) for flag in self._overflows]).any())
-            self._used = None if self._used is None else set()
+            overflow = torch.stack([flag.to(buffer.device) for flag in self._overflows]).any()
+            self._end_step(overflow, self._count_users(buffer.device))
         return future
+
+    def _count_users(self, device: torch.device) -> torch.Tensor | None:
+        """DDP drops the result for a parameter that no rank used, unless it lands in a gradient."""
+        if self._used is None:
+            return None
+        used, self._used = self._used, set()
+        own = [n in used or (self._in_place and p.grad is not None) for n, p in self._named.items()]
+        flags = torch.tensor(own, dtype=torch.float32, device="cpu")
+        return run(self._link.all_reduce(flags.to(device, non_blocking=device.type == "cuda")))
 
     def _advanced(
         self, exchange: Exchange[None], wait: Wait | None = None
@@ -195,11 +218,10 @@ class _Hook(Handle):
         future.set_result(buffer)
 
     def _part(self, name: str, values: torch.Tensor, chunk: int | None = None) -> Part:
-        """DDP drops the result if no rank used a parameter, so an idle one holds its residual."""
         is_parameter = chunk is None and name in self._compressed
         shape = self._named[name].shape if is_parameter else values.shape
         role = "residual" if chunk is None else f"residual {chunk}"
-        residual = self._state(name, role) if self._used is None or name in self._used else None
+        residual = self._state(name, role, values.device)
         return Part(self._coder_of(name), shape, values, self._key(name, chunk or 0), residual)
 
     def _in_one_stage(self, named: dict[str, torch.Tensor]) -> Exchange[torch.Tensor]:
@@ -209,7 +231,7 @@ class _Hook(Handle):
         if isinstance(self._coder, Half):
             return exchanges.in_halves(self._link, parts, self._coder.dtype)
         codes = [
-            part.compressor.rounds(part, ranks, self._state(name, "memory"))
+            part.compressor.rounds(part, ranks, self._state(name, "memory", part.values.device))
             if isinstance(part.compressor, LowRank)
             else whole_rounds(part, ranks)
             for name, part in zip(named, parts, strict=True)
@@ -217,12 +239,6 @@ class _Hook(Handle):
         return exchanges.in_rounds(self._link, codes)
 
     def _in_two_stages(self, named: dict[str, torch.Tensor]) -> Exchange[torch.Tensor]:
-        wanted = set(named)
-        if self._used is not None:
-            # Under this setting DDP also waits for the device to learn which were used.
-            own = next(iter(named.values())).new_tensor([name in self._used for name in named])
-            counts = run(self._link.all_reduce(own)).tolist()
-            wanted = {name for name, count in zip(named, counts, strict=True) if count}
         chunks: list[list[Part]] = [[] for _ in range(self._link.size)]
         seconds = []
         for name, values in named.items():
@@ -230,5 +246,5 @@ class _Hook(Handle):
                 if chunk:
                     chunks[rank].append(self._part(name, values[chunk.start : chunk.stop], rank))
                 if chunk and rank == self._link.rank:
-                    seconds.append(self._state(name, "second residual") if name in wanted else None)
+                    seconds.append(self._state(name, "second residual", values.device))
         return exchanges.two_stage(self._link, chunks, seconds)

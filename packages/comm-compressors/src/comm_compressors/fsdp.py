@@ -12,6 +12,7 @@ from comm_compressors.compressor import Compressor, Key
 from comm_compressors.handle import Handle
 from comm_compressors.link import Link, run
 from comm_compressors.parts import Part
+from cuda_tools import Ranks, checks
 
 
 def compress_fsdp(
@@ -58,7 +59,12 @@ class _Scatters(Handle):
     def __init__(
         self, model: torch.nn.Module, groups: dict[Any, Any], compressor: Compressor, **options: Any
     ) -> None:
-        named = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        # Frozen weights get no state until they are trained.
+        named = {
+            name: p
+            for name, p in model.named_parameters()
+            if p.requires_grad or p.dtype in checks.FLOAT_DTYPES
+        }
         names = {parameter: name for name, parameter in named.items()}
         links = {
             ranks: Link(ranks)
@@ -72,32 +78,45 @@ class _Scatters(Handle):
                 "compress_fsdp needs sharded weights; call it before the first forward"
             )
         for group, module in groups.items():
-            link, trained = (
-                links[group.mesh_info.shard_process_group],
-                (held for held in group.fsdp_params if held.sharded_param in names),
-            )
-            shards = {names[held.sharded_param]: held.padded_sharded_param_size for held in trained}
-            runs = self._runs((name, shape.numel()) for name, shape in shards.items())
-            shapes = {
-                name: shards[name] if name in self._compressed else torch.Size([length])
-                for name, length in runs.items()
+            link = links[group.mesh_info.shard_process_group]
+            held = {
+                names[p.sharded_param]: p for p in group.fsdp_params if p.sharded_param in names
             }
-            scatters[module] = _ReduceScatter(self, link, shapes)
-            for name in self._compressed & shards.keys() if self._feedback else ():
+            replicas = getattr(group.mesh_info, "replicate_process_group", None)
+            scatters[module] = _ReduceScatter(self, link, held, replicas)
+            for name in self._compressed & held.keys() if self._feedback else ():
+                length = held[name].padded_sharded_param_size.numel()
                 for rank in range(link.size):
-                    self._declare(name, f"residual {rank}", shards[name].numel() + 1)
+                    self._declare(name, f"residual {rank}", length + 1)
         self._start()
         for module, scatter in scatters.items():
             module.set_custom_reduce_scatter(scatter)
+            module.register_forward_pre_hook(self._on_forward)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _on_forward(self, *_: object) -> None:
+        if torch._C._current_graph_task_id() == -1:  # or checkpointing is repeating it
+            self._overflows = {}
+
+    def _trained_shards(self, scatter: "_ReduceScatter") -> dict[str, torch.Size]:
+        shards = {
+            name: held.padded_sharded_param_size
+            for name, held in scatter.held.items()
+            if held.sharded_param.requires_grad
+        }
+        runs = self._runs((name, shape.numel()) for name, shape in shards.items())
+        return {
+            name: shards[name] if name in self._compressed else torch.Size([length])
+            for name, length in runs.items()
+        }
 
     def reduce(
         self, scatter: "_ReduceScatter", out: torch.Tensor, gradients: torch.Tensor, factor: float
     ) -> None:
-        link, shards = scatter.link, scatter.shards
-        # A module's second turn begins the next step.
+        link, shards = scatter.link, self._trained_shards(scatter)
+        # The next step begins after a forward pass, or in a pipeline with a module's second turn.
         if scatter in self._overflows or not self._overflows:
             self._begin_step()
-            self._overflows = {}
         lengths = [shape.numel() for shape in shards.values()]
         settings = self._step_settings() | {"elements": len(out)}
         differ = link.confirm_agreement(settings, out.device)
@@ -111,7 +130,7 @@ class _Scatters(Handle):
                         shape,
                         flat,
                         self._key(name, rank),
-                        self._state(name, f"residual {rank}"),
+                        self._state(name, f"residual {rank}", out.device),
                     )
                     for (name, shape), flat in zip(
                         shards.items(), row.split_with_sizes(lengths), strict=True
@@ -123,6 +142,8 @@ class _Scatters(Handle):
         else:  # with some gradients missing, it is not known whose the rest are
             chunks, targets = [[Part(WHOLE, row.shape, row, Key())] for row in rows], [mean]
         overflow = differ | run(exchanges.reduce_scatter(link, chunks, targets))
+        if scatter.replicas is not None:
+            overflow = Ranks(scatter.replicas).add(overflow.float()) > 0
         self._deliver(mean if factor == 1 else mean.mul_(factor), scale, out, overflow)
         self._overflows[scatter] = overflow
         self._end_step(torch.stack(list(self._overflows.values())).any())
@@ -133,8 +154,16 @@ class _Scatters(Handle):
 
 
 class _ReduceScatter:
-    def __init__(self, handle: _Scatters, link: Link, shards: dict[str, torch.Size]) -> None:
-        self._handle, self.link, self.shards = handle, link, shards
+    """`held` is FSDP2's record of each parameter. Under HSDP, `replicas` add up the results."""
+
+    def __init__(
+        self,
+        handle: _Scatters,
+        link: Link,
+        held: dict[str, Any],
+        replicas: "dist.ProcessGroup | None",
+    ) -> None:
+        self._handle, self.link, self.held, self.replicas = handle, link, held, replicas
 
     def allocate(
         self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device

@@ -1,5 +1,6 @@
 """What `compress_ddp` and `compress_fsdp` keep between steps, and return to the user."""
 
+import collections
 import copy
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,7 +12,7 @@ from comm_compressors.codes import WHOLE, checked_compressor, compressor_for
 from comm_compressors.compressor import Compressor, Key
 from comm_compressors.link import OWN_CHECKPOINT, Link
 from comm_compressors.parts import Residual
-from cuda_tools import TensorSpec, checkpoint, checks, sharding
+from cuda_tools import TensorSpec, checkpoint, checks
 
 _SCHEDULED = "density", "k", "bits"
 
@@ -70,6 +71,7 @@ class Handle:
         self._spare: dict[str, torch.Tensor] = {}
         self._written: set[str] = set()
         self._overflow: torch.Tensor | None = None
+        self._delivered: torch.Tensor | None = None
         self._arrived: torch.cuda.Event | None = None
 
     @property
@@ -108,8 +110,11 @@ class Handle:
         """Restore the state, or raise CheckpointError and change nothing."""
         with checkpoint.explained("the compressed exchange cannot load the checkpoint"):
             checkpoint.require_version(saved["format_version"], self.format_version)
+            frozen = {f"parameter {n}" for n, p in self._named.items() if not p.requires_grad}
+            unlisted = frozen - saved["options"].keys()
+            options = {key: v for key, v in self._options().items() if key not in unlisted}
             checkpoint.require_same(
-                "rank or configuration", saved["options"], self._options(), OWN_CHECKPOINT
+                "rank or configuration", saved["options"], options, OWN_CHECKPOINT
             )
             steps, seed = (
                 checks.integer("steps", saved["steps"], 0, 1 << 62),
@@ -153,10 +158,11 @@ class Handle:
 
     def _start(self) -> None:
         """Check that the state fits, and that the ranks agree."""
-        devices = {parameter.device for _, parameter in self._specs.values()}
-        for device in devices:
-            needed = sum(8 * length for length, p in self._specs.values() if p.device == device)
-            checks.fits("the compressed exchange", needed, device, "set error_feedback=False")
+        needed: collections.Counter[torch.device] = collections.Counter()
+        for length, parameter in self._specs.values():
+            needed[parameter.device] += 8 * length * parameter.requires_grad
+        for device, nbytes in needed.items():
+            checks.fits("the compressed exchange", nbytes, device, "set error_feedback=False")
         for link in self._links:
             link.require_agreement(self._options() | self._step_settings() | {"own rank": None})
 
@@ -164,14 +170,15 @@ class Handle:
         schedule = {"steps": self._steps, "warmup_steps": self._warmup_steps, "seed": self._seed}
         return self.compressor.settings() | schedule
 
-    def _state(self, name: str, role: str) -> Residual | None:
+    def _state(self, name: str, role: str, device: torch.device) -> Residual | None:
         """Return the tensor that this step reads, and the one that it must write."""
         if (key := f"{name}/{role}") not in self._specs:
             return None
-        length, parameter = self._specs[key]
         for store in self._kept, self._spare:
             if key not in store:
-                store[key] = sharding.local(parameter).new_zeros(length, dtype=torch.float32)
+                store[key] = torch.zeros(self._specs[key][0], dtype=torch.float32, device=device)
+            elif store[key].device != device:  # offloaded weights are elsewhere than gradients
+                store[key] = store[key].to(device)
         self._written.add(key)
         return self._kept[key], self._spare[key]
 
@@ -217,7 +224,11 @@ class Handle:
         if not overflow.is_cpu or overflow:
             out.masked_fill_(overflow, torch.nan)
 
-    def _end_step(self, overflow: torch.Tensor) -> None:
+    def _end_step(self, overflow: torch.Tensor, delivered: torch.Tensor | None = None) -> None:
+        """Where `delivered` is zero, the result for that parameter is dropped, and so its state."""
+        self._delivered = (
+            None if delivered is None else delivered.to("cpu", non_blocking=delivered.is_cuda)
+        )
         self._overflow = overflow.to("cpu", non_blocking=overflow.is_cuda)
         self._arrived = (
             torch.cuda.current_stream(overflow.device).record_event() if overflow.is_cuda else None
@@ -232,5 +243,7 @@ class Handle:
             self._arrived.synchronize()
         if not overflow:
             self._steps += 1
+            delivered = self._delivered is not None and self._delivered.tolist()
             for key in self._written:
-                self._kept[key], self._spare[key] = self._spare[key], self._kept[key]
+                if not delivered or delivered[self._numbers[key.rpartition("/")[0]]]:
+                    self._kept[key], self._spare[key] = self._spare[key], self._kept[key]
