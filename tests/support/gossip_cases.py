@@ -155,6 +155,28 @@ def each_method_learns_and_resumes():
             resumed.load_state_dict(everyones[dist.get_rank() - 1])
 
 
+def frozen_weights_keep_their_state_and_are_averaged():
+    def run(model, optimizer, steps):
+        for step in steps:
+            model[0].requires_grad_(step != 2)
+            train(model, optimizer, own_batches(step, step + 1))
+        optimizer.finish()
+
+    model, make = make_model(), METHODS["choco"]
+    run(model, optimizer := make(model.parameters()), range(3))
+    weights, saved = through_a_file((model.state_dict(), optimizer.state_dict()))
+    with optimizer.averaged(model):
+        assert_same_on_all_ranks(model.state_dict())
+    run(model, optimizer, range(3, 5))
+    for trained in False, True:
+        twin = make_model()
+        twin.load_state_dict(weights)
+        twin[0].requires_grad_(trained)
+        (resumed := make(twin.parameters())).load_state_dict(saved)
+        run(twin, resumed, range(3, 5))
+        assert_same(twin.state_dict(), model.state_dict())
+
+
 def small_batches():
     """`make_model`'s first weight is then beyond a batch, and its others fill two."""
     return mock.patch("comm_compressors.batches._CPU_BATCH", 200)
@@ -347,6 +369,7 @@ def subgroups_and_first_weights():
 def all_cases(path):
     replay(path)
     each_method_learns_and_resumes()
+    frozen_weights_keep_their_state_and_are_averaged()
     batches_do_not_change_results()
     joining_does_not_change_results()
     ranks_may_cut_their_groups_differently()

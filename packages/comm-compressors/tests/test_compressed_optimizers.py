@@ -209,6 +209,21 @@ def test_a_pickle_holds_each_joined_state_once():
         assert len(pickle.dumps(pickled)) < 4 * 50 * weights[0].nbytes
 
 
+def test_gossip_wraps_an_optimizer_that_needs_the_closure():
+    weight, calls = torch.nn.Parameter(torch.zeros(3)), []
+    optimizer = cc.DPSGD(inner := torch.optim.LBFGS([weight]), topology="ring")
+
+    def closure():
+        optimizer.zero_grad()
+        calls.append(loss := (weight - 2).square().sum())
+        loss.backward()
+        return loss
+
+    assert optimizer.step(closure) == 12
+    assert len(calls) == inner.state[weight]["func_evals"]
+    torch.testing.assert_close(weight.detach(), torch.full((3,), 2.0))
+
+
 def test_ecd_follows_a_new_min_size():
     weight = torch.nn.Parameter(torch.randn(200))
     optimizer = gossip_cases.METHODS["ecd_sparse"]([weight])

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -134,10 +134,15 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
         with torch.enable_grad():
             loss = closure() if closure else None
         with torch.no_grad():
-            plan = self._planned()
-            local_step = self.optimizer.step if self._gradients_are_usable() else lambda: None
+            plan, usable = self._planned(), self._gradients_are_usable()
+            local_step: Callable[[], object] = self.optimizer.step
+            if closure:  # LBFGS evaluates it again
+                ready: list[Any] = [loss]
+                local_step = functools.partial(
+                    self.optimizer.step, lambda: ready.pop() if ready else closure()
+                )
             with plan.batches.attached():
-                self._step(plan, local_step)
+                self._step(plan, local_step if usable else lambda: None)
         self.steps += 1
         self._non_finite.poll()
         return loss
@@ -152,7 +157,8 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
     def consensus_distance(self) -> float:
         """Return the weights' mean squared distance from their mean. All ranks must call it."""
         self.finish()
-        distances = [(self._link.mean(m.weight) - m.weight).square().sum() for m in self._members()]
+        weights = (member.weight for member in self._members(self._states))
+        distances = [(self._link.mean(weight) - weight).square().sum() for weight in weights]
         return float(self._link.mean(torch.stack(distances).sum()))
 
     @contextlib.contextmanager
@@ -163,7 +169,7 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
         """
         self.finish()
         buffers = [b for b in model.buffers() if b.is_floating_point()] if model else []
-        tensors = [*(member.weight.detach() for member in self._members()), *buffers]
+        tensors = [*(member.weight.detach() for member in self._members(self._states)), *buffers]
         own = [tensor.clone() for tensor in tensors]
         try:
             for tensor in tensors:
@@ -187,21 +193,21 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
             "state": self._separate_states(),
         }
         return self.optimizer.state_dict() | {
-            "gossip": own | {"options": self._options(self._members())}
+            "gossip": own | {"options": self._options(self._members(self._states))}
         }
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Restore both, or raise and change nothing."""
         self.finish()
-        members = {member.number: member for member in self._members()}
         with checkpoint.explained(f"{type(self).__name__} cannot load the checkpoint"):
             saved, states = state_dict["gossip"], {}
             checkpoint.require_version(saved["format_version"], self.format_version)
+            # What is frozen may have changed since, so the checkpoint says which tensors count.
+            listed = {int(key.split()[1]) for key in saved["options"] if key.startswith("tensor ")}
+            members = {m.number: m for m in self._members(listed | saved["state"].keys())}
+            options = self._options([m for m in members.values() if m.number in listed])
             checkpoint.require_same(
-                "rank or configuration",
-                saved["options"],
-                self._options([*members.values()]),
-                OWN_CHECKPOINT,
+                "rank or configuration", saved["options"], options, OWN_CHECKPOINT
             )
             steps = checks.integer("steps", saved["steps"], 0, 1 << 62)
             for number in saved["state"].keys() & members.keys():
@@ -270,11 +276,11 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
             name: TensorSpec(length, torch.float32, "gossip") for name, length in lengths.items()
         }
 
-    def _members(self) -> list[Member]:
+    def _members(self, even_if_frozen: Container[int] = ()) -> list[Member]:
         members = []
         listed = ((p, group) for group in self.param_groups for p in group["params"])
         for number, (weight, group) in enumerate(listed):
-            if weight.requires_grad and weight.numel():
+            if (weight.requires_grad or number in even_if_frozen) and weight.numel():
                 sharding.require_whole(type(self).__name__, weight, "use compress_fsdp")
                 checks.float_tensor("a parameter", weight)
                 compressor = compressor_for(
