@@ -321,7 +321,37 @@ def under_ddp_and_fsdp(results):
     early.remove()
 
 
+def only_the_ranks_of_ddps_group_work_together():
+    rank, size = world()
+    group = dist.new_subgroups_by_enumeration([[*range(i, size, 2)] for i in (0, 1)])[0]
+    data = torch.randn(size // 2, 2, 8, 4, generator=torch.Generator().manual_seed(0))[:, rank % 2]
+
+    def result(x, group, **options):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 3))
+        wrapped = nn.parallel.DistributedDataParallel(model, process_group=group)
+        kfac = KFACPreconditioner(model, factor_decay=0.5, **options)
+        wrapped(x).square().mean().backward()
+        kfac.step()
+        return gradients_of(model)
+
+    expected = result(data, dist.new_subgroups(1)[0])
+    spread = {"grad_worker_fraction": DistributedStrategy.MEM_OPT}
+    for options in {}, spread, {"reduce_factors": "overlapped"}:
+        assert distance(result(data[rank // 2], group, **options), expected) < 1e-5
+
+
+def a_checkpoint_on_one_rank_is_an_error():
+    kfac = KFACPreconditioner(nn.Linear(2, 2))
+    if world()[0] == 0:
+        kfac.load_state_dict(kfac.state_dict() | {"steps": 3})
+    with pytest.raises(ValueError, match="steps is"):
+        kfac.step()
+
+
 def all_cases(results, folder):
+    only_the_ranks_of_ddps_group_work_together()
+    a_checkpoint_on_one_rank_is_an_error()
     exact_strategies(results, folder)
     a_restart_that_moves_layers_to_other_teams_is_exact()
     approximate_strategies(results)

@@ -54,6 +54,60 @@ def test_it_trains(real_device, dtype, method):
     assert factors(kfac).dtype == torch.float32
 
 
+def test_heads_that_take_turns_are_all_observed_also_after_a_restart():
+    def run(steps, saved=None):
+        torch.manual_seed(0)
+        heads = nn.ModuleList(nn.Linear(4, 2) for _ in range(2))
+        kfac = KFACPreconditioner(heads, factor_update_steps=2, inv_update_steps=6)
+        if saved:
+            kfac.load_state_dict(through_a_file(saved))
+        for step in steps:
+            heads.zero_grad()
+            heads[step % 2](torch.arange(4.0) * step / 9).square().sum().backward()
+            kfac.step()
+        return kfac.state_dict()
+
+    early, late = run(range(41)), run(range(90))
+    assert_same(run(range(41, 90), early)["layers"], late["layers"])
+    for name in "01":
+        assert early["layers"][name]["seen"]
+        assert not early["layers"][name]["A"].equal(late["layers"][name]["A"])
+
+
+def test_a_graph_that_was_compiled_without_hooks_is_not_reused():
+    class Wrapper(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(4, 4)
+
+        def forward(self, x):
+            return self.layer(x).sin()
+
+    with torch._dynamo.config.patch(skip_nnmodule_hook_guards=True):
+        for model in Wrapper(), Wrapper():
+            compiled = torch.compile(model, backend="eager")
+            compiled(torch.ones(4))
+            kfac = KFACPreconditioner(compiled)
+            compiled(torch.ones(4)).sum().backward()
+            kfac.step()
+            assert kfac.state_dict()["layers"]["layer"]["seen"]
+
+
+def test_a_frozen_bias_inference_inputs_and_functorch_do_no_harm():
+    layer = nn.Linear(4, 4)
+    kfac = KFACPreconditioner(layer)
+    layer.bias.requires_grad_(False)
+    torch.func.vmap(torch.func.jacrev(layer))(torch.ones(3, 4))
+    with torch.inference_mode():
+        x = torch.randn(8, 4)
+    with torch.autocast("cpu"):
+        layer(x).square().mean().backward()
+    raw = layer.weight.grad.clone()
+    kfac.step()
+    assert torch.cosine_similarity(layer.weight.grad.flatten(), raw.flatten(), 0) > 0
+    assert distance(layer.weight.grad, raw) > 0.01
+
+
 @pytest.mark.parametrize(
     ("reduction", "scale"), [("mean", 1 / 12), ("undivided_mean", 1 / 4), ("sum", 1)]
 )

@@ -28,6 +28,8 @@ class Averages:
         self._non_finite = NonFiniteReport(what) if reports else None
         self.seen = torch.zeros(len(layers), dtype=torch.bool, device="cpu")
         """Whether each layer has ever had rows."""
+        self.seen_last = torch.ones_like(self.seen)
+        """Whether it had rows in the last observation."""
         self.uneven = torch.zeros((), dtype=torch.bool, device="cpu")
         """Whether the pooling ranks' averages differ."""
 
@@ -100,7 +102,8 @@ class Averages:
                     average = factor.on(layer.device).mul_(keep.to(layer.device))
                 if factor in sums:
                     average.addcmul_(sums[factor].nan_to_num(0, 0, 0), weight.to(layer.device))
-        self.seen = self.seen.to(device) | (counts > 0)
+        self.seen_last = counts > 0
+        self.seen = self.seen.to(device) | self.seen_last
         self.uneven = self.uneven.to(device) | (any_uneven > 0)
         if self._non_finite:
             self._non_finite.counter(device).add_(~finite)
@@ -109,9 +112,16 @@ class Averages:
         if self._non_finite:
             self._non_finite.poll(wait=wait)
 
-    def restart(self, seen: list[bool]) -> None:
+    def missed_a_layer(self) -> bool:
+        """Return whether a layer that could have had rows had none on any rank. This waits."""
+        counts = self._world.ranks.add(self.seen_last.to(self._layers[0].device, torch.int32))
+        pairs = zip(self._layers, counts.tolist(), strict=True)
+        return any(not count and layer.may_have_rows for layer, count in pairs)
+
+    def restart(self, seen: list[bool], seen_last: list[bool]) -> None:
         """Take note that all pooling ranks have been given the same averages."""
         self.seen, self.uneven = self.seen.new_tensor(seen), torch.zeros_like(self.uneven)
+        self.seen_last = self.seen.new_tensor(seen_last)
 
     def even_out(self) -> None:
         """Give all pooling ranks their mean."""

@@ -12,8 +12,10 @@ from kfac_dist.layers import Layer
 from kfac_dist.options import Options
 
 
-def layer_entry(layer: Layer, seen: bool, held: Mapping[Factor, Decomposition]) -> dict[str, Any]:
-    entry: dict[str, Any] = {"seen": seen}
+def layer_entry(
+    layer: Layer, seen: bool, seen_last: bool, held: Mapping[Factor, Decomposition]
+) -> dict[str, Any]:
+    entry: dict[str, Any] = {"seen": seen, "seen_last": seen_last}
     for name, factor in layer.factors.items():
         entry[name] = factor.form.to_dense(factor.on(layer.device))
         if factor in held:
@@ -23,6 +25,7 @@ def layer_entry(layer: Layer, seen: bool, held: Mapping[Factor, Decomposition]) 
 
 class Restored(NamedTuple):
     seen: bool
+    seen_last: bool
     averages: dict[Factor, torch.Tensor]
     decompositions: dict[Factor, Decomposition]
 
@@ -50,7 +53,8 @@ def _restore_layer(
     layer: Layer, entry: Mapping[str, Any], options: Options, *, decomposed: bool
 ) -> Restored:
     """Return checked copies on the layer's device."""
-    restored = Restored(checks.flag("seen", entry["seen"]), {}, {})
+    seen_last = checks.flag("seen_last", entry.get("seen_last", True))
+    restored = Restored(checks.flag("seen", entry["seen"]), seen_last, {}, {})
     for name, factor in layer.factors.items():
         _check_tensor(name, entry[name], factor.form.dense_shape)
         restored.averages[factor] = factor.form.from_dense(entry[name].to(layer.device))

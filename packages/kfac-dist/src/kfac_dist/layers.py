@@ -41,6 +41,12 @@ class Layer:
     def device(self) -> torch.device:
         return self.weight.device
 
+    @property
+    def may_have_rows(self) -> bool:
+        """`nn.MultiheadAttention` never calls the module of its output projection."""
+        idle = isinstance(self.sites[0].module, nn.modules.linear.NonDynamicallyQuantizableLinear)
+        return self.weight.requires_grad and not idle
+
     def _as_matrix(self, tensor: torch.Tensor) -> torch.Tensor:
         site = self.sites[0]
         return (
@@ -50,12 +56,13 @@ class Layer:
         )
 
     def gradient(self, dtype: torch.dtype) -> torch.Tensor | None:
-        """Return D as [group, output, input] with the bias last, if all of it is there."""
-        if self.weight.grad is None or (self.bias is not None and self.bias.grad is None):
+        """Return D as [group, output, input] with the bias last, which is zero once frozen."""
+        if self.weight.grad is None:
             return None
         matrix = self._as_matrix(self.weight.grad)
-        if self.bias is not None and self.bias.grad is not None:
-            matrix = torch.cat([matrix, self.bias.grad.reshape(*self._shape[:2], 1)], 2)
+        if self.bias is not None:
+            column = torch.zeros_like(self.bias) if self.bias.grad is None else self.bias.grad
+            matrix = torch.cat([matrix, column.reshape(*self._shape[:2], 1)], 2)
         return matrix.to(dtype)
 
     def write_gradient(self, matrix: torch.Tensor) -> None:
@@ -98,7 +105,7 @@ def survey(model: nn.Module, skip_layers: Sequence[str], options: Options) -> Su
         named = holders[weight]
         own = [sites[module] for _, module in named]
         if not weight.requires_grad:
-            return "it is frozen"
+            return "it was frozen when the preconditioner was made"
         for name, module in named:
             if any(
                 re.search(p, text) for p in skip_layers for text in (name, type(module).__name__)

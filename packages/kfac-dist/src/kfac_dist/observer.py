@@ -69,6 +69,7 @@ class Observer:
         self.is_wanted: Callable[[], bool] = lambda: True
         self.after_gradient: Callable[[Observer], None] = lambda _: None
         self._convention, self._loss_scale, self._tracker = convention, loss_scale, ModuleTracker()
+        _make_compiler_respect_hooks()
         served = [(site, layer) for layer in survey.layers for site in layer.sites]
         handles = [
             site.module.register_forward_hook(
@@ -103,6 +104,7 @@ class Observer:
             or output.is_nested
             or not output.numel()
             or not self.is_wanted()
+            or torch._C._are_functorch_transforms_active()
         ):
             return None
         if layer and site.module.weight is not layer.weight:
@@ -119,7 +121,8 @@ class Observer:
             self.awaited[layer] += not recomputed
             with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
                 known = self._inputs.setdefault(x, {})
-                if (key := (x._version, site.reading, layer.a.form)) not in known:
+                version = 0 if x.is_inference() else x._version
+                if (key := (version, site.reading, layer.a.form)) not in known:
                     inputs = site.inputs(x.detach())
                     known[key] = _Input(layer.a.form, inputs, weights.a, recomputed=recomputed)
                 held, ignored = known[key], site.ignored(x)
@@ -162,6 +165,13 @@ class Observer:
         if isinstance(scale, torch.amp.GradScaler):  # its get_scale() would wait for the device
             return scale.scale(torch.ones((), dtype=torch.float32, device=device)).reciprocal()
         return 1 if scale is None else 1 / scale()
+
+
+def _make_compiler_respect_hooks() -> None:
+    """By default, it would reuse a graph that it traced for the model's class without hooks."""
+    if torch._dynamo.config.skip_nnmodule_hook_guards:
+        torch._dynamo.config.skip_nnmodule_hook_guards = False
+        torch.compiler.reset()
 
 
 def _remove_all(handles: list[torch.utils.hooks.RemovableHandle]) -> None:

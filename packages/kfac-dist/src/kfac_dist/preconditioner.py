@@ -2,15 +2,17 @@
 
 import collections
 import logging
+import random
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
-from cuda_tools import Ranks, checkpoint, checks
+from cuda_tools import Ranks, checkpoint, checks, sharding
 from kfac_dist import checkpoints, gradients, preflight, summary
 from kfac_dist.averages import Averages
 from kfac_dist.decomposer import Decomposer
@@ -28,6 +30,11 @@ def _unwrapped(model: nn.Module) -> nn.Module:
     if isinstance(model, nn.parallel.DistributedDataParallel):
         return _unwrapped(model.module)
     return _unwrapped(model.get_submodule("_orig_mod")) if hasattr(model, "_orig_mod") else model
+
+
+def _group_of(model: nn.Module) -> "dist.ProcessGroup | None":
+    wrappers = sharding.find_ddp(model.parameters()).values()
+    return next((wrapper.process_group for wrapper in wrappers), None)
 
 
 class KFACPreconditioner:
@@ -60,6 +67,8 @@ class KFACPreconditioner:
         max_factor_size: A wider factor keeps only its diagonal.
         diag_blocks: Convolutions' factors are decomposed as this many diagonal blocks, from the
             epoch `diag_warmup` on.
+        process_group: The ranks that average their gradients. By default, those of the model's
+            DistributedDataParallel, or else all.
         symmetry_aware, update_factors_in_hook: Accepted for kfac-pytorch's sake. They never change
             results there, and do nothing here.
 
@@ -110,14 +119,16 @@ class KFACPreconditioner:
         symmetry_aware: bool = True,
         update_factors_in_hook: bool = True,
         loglevel: int = logging.DEBUG,
+        process_group: "dist.ProcessGroup | None" = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name != "self"}
         self.param_groups = [{name: given[name] for name in Settings._fields}]
         self.steps, self.loss_terms, self._optimizer = 0, loss_terms, optimizer
         self._settings()
-        ranks = Ranks().size
+        self._phase, self._has_stepped = 0, False
+        world = Ranks(_group_of(model) if process_group is None else process_group)
         fixed = {name: given[name] for name in Options.__dataclass_fields__ if name != "ranks"}
-        options = self._options = Options(ranks, **fixed)
+        options = self._options = Options(world.size, **fixed)
         patterns = [skip_layers] if isinstance(skip_layers, str) else skip_layers or []
         self._survey = survey(_unwrapped(model), patterns, options)
         layers = self._layers = self._survey.layers
@@ -125,7 +136,7 @@ class KFACPreconditioner:
             raise ValueError(f"the model has no layer to precondition: {self._survey.left_alone}")
         overlapped = reduce_factors == "overlapped"
         self._network = Network(
-            ranks, options.workers, allreduce_bucket_cap_mb * 1e6, overlapped=overlapped
+            world, options.workers, allreduce_bucket_cap_mb * 1e6, overlapped=overlapped
         )
         preflight.check_agreement(self._network.world.ranks, layers, options, self._constants())
         preflight.check_memory(layers, self._full_plan(), options)
@@ -147,12 +158,18 @@ class KFACPreconditioner:
             terms = terms.reshape(())  # checking its value would wait for the device
         elif terms is not None:
             checks.real("loss_terms", terms)
+        if not self._has_stepped:  # a checkpoint may have been loaded on one rank alone
+            self._network.world.ranks.require_agreement({"steps": self.steps})
+            self._has_stepped = True
         refreshes = self.steps % settings.inv_update_steps == 0 or not self._decomposer.plan
         blocks = self._blocks(epoch) if refreshes else 0
         with torch.autocast(self._layers[0].device.type, enabled=False):
             if self._is_observing():
                 self._averages.update(self._observer, settings.factor_decay, terms)
             if refreshes:
+                # Tasks that take turns could otherwise keep a layer out of every observation.
+                if settings.factor_update_steps > 1 and self._averages.missed_a_layer():
+                    self._phase = int(random.Random(self.steps).random() * (1 << 30))
                 self._decomposer.refresh(self._averages, settings.damping, blocks)
             gradients.precondition(
                 self._decomposer, self._network, self._options, settings, rate_of
@@ -209,7 +226,7 @@ class KFACPreconditioner:
         """Return the state. `["layers"][name]["A"]` and `["G"]` are the running averages."""
         self._averages.report(wait=True)
         saved = {"format_version": self.format_version, "convention": self._options.convention}
-        saved |= {"steps": self.steps, **self._constants()}
+        saved |= {"steps": self.steps, "phase": self._phase, **self._constants()}
         if not include_factors:
             return saved
         spread = self._network.teams > 1 and self._decomposer.plan and self._consolidated is None
@@ -239,6 +256,7 @@ class KFACPreconditioner:
                     f"its factors are scaled as {convention!r}; construct with that convention"
                 )
             steps = checks.integer("steps", state_dict["steps"], 0, 1 << 62)
+            phase = checks.integer("phase", state_dict.get("phase", 0), 0, 1 << 30)
             constants = {key: state_dict[key] for key in self._constants() if key in state_dict}
             Settings.at(self.param_groups[0] | constants, steps)
             restored, damping = checkpoints.restore_layers(
@@ -248,6 +266,7 @@ class KFACPreconditioner:
             self.reset_batch()
         self.param_groups[0].update(constants)
         self.steps, self._observing, self._consolidated = steps, None, None
+        self._phase = phase
         if restored:
             self._adopt(restored, damping)
 
@@ -259,7 +278,8 @@ class KFACPreconditioner:
         for layer, state in restored.items():
             for factor, average in state.averages.items():
                 factor.average = average if layer in own_layers else None
-        self._averages.restart([state.seen for state in restored.values()])
+        states = restored.values()
+        self._averages.restart([s.seen for s in states], [s.seen_last for s in states])
         decomposer.plan, decomposer.held = None, {}
         if damping is not None:
             decomposed = {layer: layer for layer, state in restored.items() if state.decompositions}
@@ -272,9 +292,9 @@ class KFACPreconditioner:
                     decomposer.held |= restored[layer].decompositions
 
     def _entries(self, layers: list[Layer]) -> dict[str, Any]:
-        seen = dict(zip(self._layers, self._averages.seen.tolist(), strict=True))
-        held = self._decomposer.held
-        return {layer.name: checkpoints.layer_entry(layer, seen[layer], held) for layer in layers}
+        flags = zip(self._averages.seen.tolist(), self._averages.seen_last.tolist(), strict=True)
+        seen, held = dict(zip(self._layers, flags, strict=True)), self._decomposer.held
+        return {layer.name: checkpoints.layer_entry(layer, *seen[layer], held) for layer in layers}
 
     def _constants(self) -> dict[str, Any]:
         return {key: value for key, value in self.param_groups[0].items() if not callable(value)}
@@ -291,7 +311,7 @@ class KFACPreconditioner:
     def _is_observing(self) -> bool:
         """Decided once for each step, so that the hooks and `step` agree."""
         if self._observing is None:
-            self._observing = self.steps % self._settings().factor_update_steps == 0
+            self._observing = (self.steps + self._phase) % self._settings().factor_update_steps == 0
         return self._observing
 
     def _blocks(self, epoch: int | None) -> int:

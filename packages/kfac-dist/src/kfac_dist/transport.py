@@ -15,11 +15,21 @@ Ticket = Callable[[], torch.Tensor]
 """Waits for its own bucket, which must have been sent, and returns the tensor."""
 
 
-def _own_part(partition: Sequence[Sequence[int]]) -> Ranks:
-    """Return this rank's part of a partition into equal parts. All ranks must call this."""
-    if len(partition[0]) == 1 or len(partition) == 1:
-        return Ranks(alone=len(partition[0]) == 1)
-    return Ranks(dist.new_subgroups_by_enumeration([list(part) for part in partition])[0])
+def _new_group(world: Ranks, partition: Sequence[Sequence[int]]) -> Ranks:
+    """Return a group for this rank's part of a partition of `world`, whose ranks must all call."""
+    members, backend = dist.get_process_group_ranks(world.group), dist.get_backend(world.group)
+    parts = [[members[rank] for rank in part] for part in partition]
+    if world.size == dist.get_world_size():
+        return Ranks(dist.new_subgroups_by_enumeration(parts, backend=backend)[0])
+    own = next(part for part in parts if dist.get_rank() in part)
+    return Ranks(dist.new_group(own, backend=backend, use_local_synchronization=True))
+
+
+def _own_part(world: Ranks, partition: Sequence[Sequence[int]]) -> Ranks:
+    """As `_new_group`, for equal parts, but without a new group where none is needed."""
+    if len(partition[0]) == 1:
+        return Ranks(alone=True)
+    return world if len(partition) == 1 else _new_group(world, partition)
 
 
 class _Bucket:
@@ -47,10 +57,14 @@ class _Bucket:
 
 
 class Transport:
-    """Tensors with one operation, root, dtype and device share a bucket, sent when it is full."""
+    """Tensors with one operation, root, dtype and device share a bucket, sent when it is full.
 
-    def __init__(self, ranks: Ranks, bucket_bytes: float) -> None:
+    Roots are ranks of `world`, of which `ranks` may be a part.
+    """
+
+    def __init__(self, ranks: Ranks, world: Ranks, bucket_bytes: float) -> None:
         self.ranks, self._bucket_bytes = ranks, bucket_bytes
+        self._global_ranks = dist.get_process_group_ranks(world.group) if ranks.size > 1 else []
         self._open: dict[Hashable, _Bucket] = {}
 
     def add(self, tensor: torch.Tensor, root: int | None = None) -> Ticket:
@@ -81,6 +95,7 @@ class Transport:
         key = collective, *root.values(), tensor.dtype, tensor.device
         if key not in self._open:
             group = self.ranks.group
+            root = {role: self._global_ranks[rank] for role, rank in root.items()}
             self._open[key] = _Bucket(
                 lambda flat: collective(flat, **root, group=group, async_op=True)
             )
@@ -93,16 +108,20 @@ class Transport:
 class Network:
     """Transports to all ranks, to this rank's team, and to its run of one rank from each team."""
 
-    def __init__(self, ranks: int, workers: int, bucket_bytes: float, *, overlapped: bool) -> None:
-        self.rank, self.teams = dist.get_rank() if ranks > 1 else 0, ranks // workers
+    def __init__(
+        self, world: Ranks, workers: int, bucket_bytes: float, *, overlapped: bool
+    ) -> None:
+        ranks = world.size
+        self.rank, self.teams = world.rank, ranks // workers
         self.own_team = self.rank % self.teams
         # Transfers that start inside backward must not interleave with DDP's in one group.
-        self.world = Transport(
-            Ranks(dist.new_group() if overlapped and ranks > 1 else None), bucket_bytes
-        )
+        everyone = _new_group(world, [range(ranks)]) if overlapped and ranks > 1 else world
+        self.world = Transport(everyone, world, bucket_bytes)
         teams = [range(first, ranks, self.teams) for first in range(self.teams)]
         runs = [range(first, first + self.teams) for first in range(0, ranks, self.teams)]
-        self.team, self.run = (Transport(_own_part(parts), bucket_bytes) for parts in (teams, runs))
+        self.team, self.run = (
+            Transport(_own_part(world, parts), world, bucket_bytes) for parts in (teams, runs)
+        )
 
     def in_own_run(self, team: int) -> int:
         return self.rank - self.own_team + team
