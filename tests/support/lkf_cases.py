@@ -123,7 +123,16 @@ def the_wrapper_works_with_and_without_ddp():
     assert_alike(*results)
 
 
+def ranks_start_alike():
+    weight = torch.nn.Parameter(torch.full((5,), float(dist.get_rank())))
+    with pytest.raises(ValueError, match="kalman_lambda is"):
+        steps(LKFOptimizer([weight], kalman_lambda=1 / (1 + dist.get_rank())), [0])
+    steps(LKFOptimizer([weight]), [0])
+    assert_same_on_all_ranks([weight])
+
+
 def shared_cases(folder):
+    ranks_start_alike()
     for block_size in 8, 100:
         equals_one_process(block_size)
     ranks_average_their_measurements()

@@ -95,6 +95,7 @@ def test_bad_arguments():
         (lambda: wrapper.update_energy(inputs, energy[:2]), r"Etot_label has the shape \[2\]"),
         (lambda: wrapper.update_energy(inputs, energy, 0), "update_prefactor must be"),
         (lambda: wrapper.update_force(inputs, force[:, 1:]), r"shape \[3, 6, 3\]"),
+        (lambda: wrapper.update_force(inputs, force.mT), r"shape \[3, 3, 7\]"),
         (lambda: wrapper.update_force(inputs, force, atoms=[0, 1, 2, 7]), "integers below 7"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -146,6 +146,10 @@ class LKFOptimizer(cuda_tools.CheckedOptimizer[Settings]):
         )
         work.error.copy_(error.reshape(()), non_blocking=work.error.is_cuda)
         if self.ranks.size > 1:
+            if not self.updates:
+                self.ranks.require_agreement(settings._asdict() | {"grad_prefactor": None})
+                for weight in weights:
+                    self.ranks.broadcast(weight)
             self.ranks.add(work.measurement).div_(self.ranks.size)
         state, skipped = self._current_state(settings), self.non_finite.counter(work.h.device)
         self._consolidated, self._consolidated_on = None, frozenset()

@@ -1,5 +1,8 @@
 """Turning a batch of residuals into one measurement."""
 
+import itertools
+import operator
+
 import torch
 
 
@@ -11,10 +14,11 @@ def differentiable(prediction: torch.Tensor) -> torch.Tensor:
 
 def label_for(prediction: torch.Tensor, label: torch.Tensor, name: str) -> torch.Tensor:
     """Return a label in its prediction's shape. It is never broadcast."""
+    # One may merge neighbouring dimensions of the other, as DeePMD-kit's forces do.
+    theirs, ours = ({1, *itertools.accumulate(t.shape, operator.mul)} for t in (label, prediction))
     agrees = (
-        label.shape[:1] == prediction.shape[:1]
-        or label.squeeze().shape == prediction.squeeze().shape
-    )
+        label.shape[:1] == prediction.shape[:1] and (theirs <= ours or ours <= theirs)
+    ) or label.squeeze().shape == prediction.squeeze().shape
     if not agrees or label.numel() != prediction.numel() or not label.numel():
         raise ValueError(
             f"{name} has the shape {list(label.shape)} and the prediction "
