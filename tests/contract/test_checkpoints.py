@@ -24,7 +24,8 @@ def test_a_resumed_run_is_bit_identical(make, real_device, dtype, stop):
     resumed_model = make_model(dtype, real_device)
     resumed_model.load_state_dict(weights)
     resumed = make(resumed_model.parameters(), lr=123.0)
-    resumed.load_state_dict(saved)
+    with torch.inference_mode(stop == 1):
+        resumed.load_state_dict(saved)
     train(model, optimizer, range(stop, 12))
     train(resumed_model, resumed, range(stop, 12))
     assert_same_snapshot(snapshot(resumed), snapshot(optimizer))

@@ -35,6 +35,17 @@ def test_groups_keep_their_own_rates_and_can_be_added(make, real_device):
     assert not torch.equal(model[2].weight, start[2].weight)
 
 
+def test_lazy_modules_even_if_one_never_runs(make):
+    layers = torch.nn.ModuleList(torch.nn.LazyLinear(9) for _ in range(2))
+    optimizer = make(layers.parameters())
+    layers[0](torch.randn(4, 7)).sum().backward()
+    before = layers[0].weight.clone()
+    optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert not layers[0].weight.equal(before)
+    assert sum(optimizer.memory_usage().values())
+
+
 def test_named_parameters(make):
     model = make_model()
     optimizer = make(model.named_parameters())

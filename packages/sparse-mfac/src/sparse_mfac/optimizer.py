@@ -1,11 +1,13 @@
 """What the dense and the sparse optimizer share, which is all but their constructors."""
 
 import collections
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple, overload
 
 import torch
+from torch.nn.parameter import is_lazy
 
 import cuda_tools
 from cuda_tools import DescentSettings, SavedState, State, TensorSpec, checkpoint, checks, sharding
@@ -92,7 +94,7 @@ class WindowOptimizer(cuda_tools.CheckedOptimizer[Settings]):
         first = self.param_groups[0] if self.param_groups else group
         _require_one_system(self.read_settings(first), settings)
         lengths: collections.Counter[torch.device] = collections.Counter()
-        for parameter in group["params"]:
+        for parameter in itertools.filterfalse(is_lazy, group["params"]):
             lengths[parameter.device] += parameter.requires_grad * _largest_length(parameter)
         needed: collections.Counter[torch.device] = collections.Counter()
         for device, length in lengths.items():
@@ -179,7 +181,9 @@ class WindowOptimizer(cuda_tools.CheckedOptimizer[Settings]):
         by_kind: dict[Any, Span] = {}
         for member in members:
             parameter = member.parameter
-            if not member.state and (parameter.requires_grad or parameter.grad is not None):
+            if member.state or is_lazy(parameter):
+                continue
+            if parameter.requires_grad or parameter.grad is not None:
                 checks.plain_tensor("a parameter", sharding.local(parameter))
                 span = by_kind.setdefault(kind_of(parameter), Span(first_span + len(by_kind)))
                 span.add(member)

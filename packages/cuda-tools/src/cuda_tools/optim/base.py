@@ -143,7 +143,7 @@ class CheckedOptimizer[Settings](torch.optim.Optimizer, abc.ABC):
                 for number, group in enumerate(saved["param_groups"])
                 for entry in self._read_group(number, group, saved["state"])
             ]
-            with torch.no_grad():
+            with torch.inference_mode(False), torch.no_grad():
                 restored.update(self.restore_states(entries))
             return {**saved, "state": {}}
 

@@ -3,6 +3,7 @@
 import abc
 import collections
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, overload
 
@@ -51,7 +52,7 @@ class KernelOptimizer[Settings](CheckedOptimizer[Settings]):
         settings = self.read_settings(group)
         needed: collections.Counter[torch.device] = collections.Counter()
         for parameter in group["params"]:
-            if parameter.requires_grad:
+            if parameter.requires_grad and not torch.nn.parameter.is_lazy(parameter):
                 specs = self.state_specs(settings, parameter, sharding.largest_shard(parameter))
                 needed[parameter.device] += sum(spec.nbytes for spec in specs.values())
         return needed
@@ -153,7 +154,7 @@ class KernelOptimizer[Settings](CheckedOptimizer[Settings]):
         usage: collections.Counter[str] = collections.Counter()
         for group in self.param_groups:
             settings = self.read_settings(group)
-            for parameter in group["params"]:
+            for parameter in itertools.filterfalse(torch.nn.parameter.is_lazy, group["params"]):
                 for name, spec in self._local_specs(settings, parameter).items():
                     state = self.state.get(parameter)
                     usage[spec.part] += state[name].nbytes if state else 0
