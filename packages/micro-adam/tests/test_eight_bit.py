@@ -75,6 +75,7 @@ def test_imported_state_is_coded(real_device):
     ("source", "message"),
     [
         (lambda w: torch.optim.AdamW([w], maximize=True), "maximize"),
+        (lambda w: torch.optim.Adam([w], weight_decay=0.1), "load it into Adam8bit"),
         (lambda w: torch.optim.RMSprop([w]), "another kind of optimizer"),
         (lambda w: torch.optim.AdamW([torch.nn.Parameter(w.detach().view(3, -1))]), "shape"),
     ],

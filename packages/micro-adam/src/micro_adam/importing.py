@@ -15,10 +15,18 @@ _BLOCK_SIZES = 256, 2048  # the second is that of bitsandbytes before 0.44
 _IRRELEVANT = {"foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay"}
 
 
-def merge_options(group: Mapping[str, Any], foreign: Mapping[str, Any]) -> dict[str, Any]:
+def merge_options(
+    group: Mapping[str, Any], foreign: Mapping[str, Any], *, decoupled_decay: bool
+) -> dict[str, Any]:
     """Return a group with the saved hyper-parameters, and its own where there are none."""
     if foreign.get("maximize"):
         raise ValueError("it was saved with maximize=True, which this optimizer does not have")
+    theirs = foreign.get("decoupled_weight_decay", decoupled_decay)
+    if theirs != decoupled_decay and foreign.get("weight_decay"):
+        raise ValueError(
+            f"it has decoupled_weight_decay={theirs}, and this optimizer the other kind of decay; "
+            f"load it into {'AdamW8bit' if theirs else 'Adam8bit'}"
+        )
     return {**group, **{key: value for key, value in foreign.items() if key not in _IRRELEVANT}}
 
 

@@ -90,7 +90,9 @@ class RuleOptimizer(ReturningOptimizer[RuleGroup]):
     def convert_foreign(self, saved: StateDict) -> StateDict:
         groups, states = [], {}
         for group, foreign in zip(self.param_groups, saved["param_groups"], strict=True):
-            groups.append(importing.merge_options(group, foreign))
+            groups.append(
+                importing.merge_options(group, foreign, decoupled_decay=self.decoupled_decay)
+            )
             settings = self.read_settings(groups[-1])
             for parameter, key in zip(group["params"], foreign["params"], strict=True):
                 if saved["state"].get(key):
