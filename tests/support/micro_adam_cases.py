@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import micro_adam as ma
 from support.data import assert_same
@@ -78,6 +79,31 @@ def stepping_in_backward_equals_ordinary_steps():
             parts.append(shards(model))
         assert_same(*replicas)
         assert_same(*parts)
+
+
+class Recomputed(torch.nn.Linear):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=True)
+
+
+def stepping_in_backward_waits_for_whichever_ddp_there_is():
+    results = []
+    for inside in False, True:
+        model = torch.nn.Sequential(*make_model(), Recomputed(1, 5), Recomputed(5, 1))
+        optimizer = ma.AdamW8bit(model.parameters())
+        if inside:
+            ma.step_in_backward(optimizer)
+        train(model, optimizer, [0])
+        wrappers = []
+        for step in 1, 2:
+            wrappers.append(replica := DistributedDataParallel(model))
+            optimizer.zero_grad()
+            with replica.no_sync():
+                loss_of(replica, 100 + dist.get_rank()).backward()
+            loss_of(replica, 10 * step + dist.get_rank()).backward()
+            optimizer.step()
+        results.append(model.state_dict())
+    assert_same(*results)
 
 
 def sharded_adamw_can_be_taken_over():

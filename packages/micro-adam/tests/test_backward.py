@@ -1,9 +1,14 @@
 """Stepping inside the backward pass."""
 
+import gc
+import weakref
+
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from micro_adam import AdamW8bit, step_in_backward
+from support.data import through_a_file
 from support.optimizers import (
     PER_PARAMETER,
     assert_same_snapshot,
@@ -74,6 +79,44 @@ def test_an_unchanged_loop_steps_once_before_and_after_removal():
     train(twin, ordinary, range(5))
     assert model[0].weight.grad is not None
     assert_same_snapshot(snapshot(optimizer), snapshot(ordinary))
+
+
+def test_a_sum_is_applied_though_the_last_pass_skips_its_weight():
+    first, last = (torch.nn.Parameter(torch.zeros(3)) for _ in range(2))
+    stepping = step_in_backward(AdamW8bit([first, last]))
+    with stepping.accumulate():
+        first.sum().backward()
+    last.sum().backward()
+    assert first.grad is None
+    assert first.equal(last)
+
+
+def test_reentrant_checkpointing_steps_once_or_says_why_not(real_device):
+    layer = torch.nn.Linear(3, 3, device=real_device)
+    step_in_backward(optimizer := AdamW8bit(layer.parameters()))
+
+    def backward(uses):
+        x = torch.ones(3, device=real_device, requires_grad=True)
+        for _ in range(uses):
+            x = checkpoint(layer, x, use_reentrant=True)
+        x.sum().backward()
+
+    backward(1), backward(1)
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        backward(2)
+    backward(1)
+    assert optimizer.state[layer.bias]["step"] == 4
+
+
+def test_the_optimizer_lives_as_long_as_the_model_and_stays_out_of_its_pickle():
+    model = make_model()
+    step_in_backward(optimizer := AdamW8bit(model.parameters()))
+    loss_of(model, 0).backward()
+    step_in_backward(AdamW8bit(through_a_file([*model.parameters()])))
+    reference = weakref.ref(optimizer)
+    del model, optimizer
+    gc.collect()
+    assert reference() is None
 
 
 def test_what_cannot_work_is_refused():

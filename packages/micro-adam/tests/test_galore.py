@@ -144,6 +144,16 @@ def test_a_useless_gradient_puts_the_refresh_off_by_one_step(real_device, refres
     assert weight.isfinite().all()
 
 
+@pytest.mark.filterwarnings("ignore::cuda_tools.NonFiniteGradientWarning")
+@pytest.mark.parametrize("gap", [1, 5])
+def test_a_lasting_nan_does_not_stop_training(gap):
+    gradient = torch.randn(30, 20).fill_diagonal_(torch.nan)
+    weight, optimizer = stepped(gradient, rank=4, update_proj_gap=gap)
+    assert not weight.any()
+    optimizer.step()
+    assert (weight.abs() > 0).all()
+
+
 def test_a_gradient_of_low_rank_still_gives_a_full_basis():
     weight, optimizer = stepped(torch.randn(50, 1) * torch.randn(1, 40), rank=8)
     basis = optimizer.bases(weight)["right"]

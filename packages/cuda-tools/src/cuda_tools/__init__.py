@@ -9,7 +9,7 @@ from cuda_tools.codec4 import decode4, encode4
 from cuda_tools.codec8 import decode8, encode8
 from cuda_tools.formats import BlockSparseRows, Coded4, Coded8, DenseRows, entries_per_row
 from cuda_tools.linalg import eigh, spd_inverse
-from cuda_tools.matmul import matmul, mm_is_fastest
+from cuda_tools.matmul import has_tensor_cores, matmul, mm_is_fastest
 from cuda_tools.message_format import Codec, Sender, Slot, residual_values
 from cuda_tools.messages import decode_messages, encode_messages
 from cuda_tools.micro_adam import micro_adam_step
@@ -21,6 +21,7 @@ from cuda_tools.optim.checkpoint import CheckpointError
 from cuda_tools.optim.non_finite import NonFiniteGradientWarning, NonFiniteReport
 from cuda_tools.optim.per_parameter import KernelOptimizer, Work
 from cuda_tools.optim.ranks import Ranks
+from cuda_tools.optim.replicas import DDPWatch
 from cuda_tools.packed import kalman_update, packed_downdate, packed_matvec
 from cuda_tools.packed_format import (
     KalmanSettings,
@@ -54,6 +55,7 @@ __all__ = [
     "Codec",
     "Coded4",
     "Coded8",
+    "DDPWatch",
     "DenseRows",
     "DescentSettings",
     "FallbackWarning",
@@ -97,6 +99,7 @@ __all__ = [
     "encode_messages",
     "entries_per_row",
     "gather_rows",
+    "has_tensor_cores",
     "kalman_update",
     "map_on_threads",
     "matmul",

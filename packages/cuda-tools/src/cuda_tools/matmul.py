@@ -1,5 +1,7 @@
 """The fastest float32 matrix product that PyTorch has for a device."""
 
+import functools
+
 import torch
 
 # Below this many multiplications, setting up oneDNN costs more than it saves.
@@ -7,6 +9,12 @@ _LEAST_WORK = 1 << 22
 _ONEDNN_PAYS = (
     torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 )
+
+
+@functools.cache
+def has_tensor_cores(device: torch.device) -> bool:
+    """Return whether a device multiplies both kinds of 16-bit matrices into float32 ones."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def mm_is_fastest(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -8,6 +8,7 @@ import torch
 
 from cuda_tools import _core, checks
 from cuda_tools.backends import dispatch, runs_cpu_kernels
+from cuda_tools.matmul import has_tensor_cores
 from cuda_tools.packed_format import triangle_length
 from cuda_tools.triangles import pack_triangle
 
@@ -75,21 +76,21 @@ def _by_products(
     _check_geometry(patches, *images.shape[2:])
     size = images.shape[1] * math.prod(patches.kernel) // len(out)
     # Products of 16-bit numbers are exact in float32, and a GPU's tensor cores take those.
-    narrow = images.is_cuda and images.itemsize == 2 and out.dtype == torch.float32
+    narrow = has_tensor_cores(images.device) and images.itemsize == 2 and out.dtype == torch.float32
     scale = scale.reshape(()) if isinstance(scale, torch.Tensor) else scale
-    if narrow and images.dtype == torch.bfloat16:
-        # Its squares can leave float32's range, and a power of two rounds nothing.
-        power = _power_of_two_near(scale)
-        images, scale = _times(images, power), scale / power
+    # Squares of bfloat16 can leave float32's range, and a power of two rounds nothing.
+    before = scale
+    if narrow:
+        before = _power_of_two_near(scale) if images.dtype == torch.bfloat16 else 1
+        after = (scale / before) ** 2
 
     def gram_of(chunk: torch.Tensor) -> torch.Tensor:
         rows = chunk.to(
             images.dtype if narrow else out.dtype, memory_format=torch.contiguous_format
         )
-        rows = rows.reshape(-1, len(out), size).transpose(0, 1)
+        rows = _times(rows.reshape(-1, len(out), size).transpose(0, 1), before)
         if narrow:
-            return _times(torch.bmm(rows.mT, rows, out_dtype=out.dtype), scale * scale)
-        rows = _times(rows, scale)
+            return _times(torch.bmm(rows.mT, rows, out_dtype=out.dtype), after)
         # With `out`, autocast leaves it alone.
         return torch.bmm(rows.mT, rows, out=out.new_empty(len(out), size, size))
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from cuda_tools import Ranks, checkpoint, checks, sharding
+from cuda_tools import DDPWatch, Ranks, checkpoint, checks
 from kfac_dist import checkpoints, gradients, preflight, summary
 from kfac_dist.averages import Averages
 from kfac_dist.decomposer import Decomposer
@@ -33,8 +33,8 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 
 
 def _group_of(model: nn.Module) -> "dist.ProcessGroup | None":
-    wrappers = sharding.find_ddp(model.parameters()).values()
-    return next((wrapper.process_group for wrapper in wrappers), None)
+    wrappers = map(DDPWatch(model.parameters()).wrapper_of, model.parameters())
+    return next((wrapper.process_group for wrapper in wrappers if wrapper), None)
 
 
 class KFACPreconditioner:

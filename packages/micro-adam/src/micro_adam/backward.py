@@ -1,18 +1,22 @@
 """Taking the optimizer's step inside the backward pass."""
 
+import collections
 import contextlib
-import functools
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
-from torch.utils.weak import WeakIdKeyDictionary
 
-from cuda_tools import KernelOptimizer, sharding
+from cuda_tools import DDPWatch, KernelOptimizer
+from micro_adam import passes
 
-# By parameter, as a forgotten optimizer's hooks would take the gradients from a new one's.
-_hooked = WeakIdKeyDictionary()
+# Parameters hold their stepping in this attribute. Held by a hook, it could never be collected.
+_ATTRIBUTE = "_backward_stepping"
+
+
+def _on_gradient(parameter: torch.Tensor) -> None:
+    getattr(parameter, _ATTRIBUTE)._arrived(parameter)
 
 
 class BackwardStepping:
@@ -21,39 +25,56 @@ class BackwardStepping:
     def __init__(self, optimizer: KernelOptimizer[Any]) -> None:
         self._optimizer = optimizer
         self._accumulating = False
-        self._reduced_pending = False
         self._places = {
             parameter: (group_index, index)
             for group_index, group in enumerate(optimizer.param_groups)
             for index, parameter in enumerate(group["params"])
             if parameter.requires_grad
         }
-        if any(parameter in _hooked for parameter in self._places):
+        if any(getattr(parameter, _ATTRIBUTE, None) for parameter in self._places):
             raise ValueError("a parameter already steps in backward; remove those hooks first")
-        _hooked.update(dict.fromkeys(self._places, True))
-        self._handles = [p.register_post_accumulate_grad_hook(self._arrived) for p in self._places]
+        self._wrappers = DDPWatch(self._places)
+        self._accumulated: set[torch.Tensor] = set()
+        self._pass: weakref.ref[passes.Pass] | None = None
+        self._handles = [p.register_post_accumulate_grad_hook(_on_gradient) for p in self._places]
+        for parameter in self._places:
+            setattr(parameter, _ATTRIBUTE, self)
 
-    @functools.cached_property
-    def _wrappers(self) -> dict[torch.Tensor, DistributedDataParallel]:
-        return sharding.find_ddp(self._places)
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A pickled parameter loses its hooks. What is left is false, and safe to load."""
+        return collections.OrderedDict, ()
 
     def _arrived(self, parameter: torch.Tensor) -> None:
-        wrapper = self._wrappers.get(parameter)
+        wrapper = self._wrappers.wrapper_of(parameter)
         if self._accumulating or (wrapper and not wrapper.require_backward_grad_sync):
+            self._accumulated.add(parameter)
             return
-        if wrapper is None:
-            self._step(parameter)
-        else:
-            # DDP finishes its all-reduce in a callback that it has yet to queue, so go last.
-            self._reduced_pending = True
-            queue = torch.autograd.Variable._execution_engine.queue_callback
-            queue(lambda: queue(self._step_reduced))
+        if passes.is_running():  # a pipeline has FSDP2 deliver gradients after it
+            stepped = self._current_pass().stepped
+            if wrapper:
+                return
+            if parameter in stepped:
+                raise RuntimeError(
+                    "a weight got a second gradient after its step in this backward pass, as a "
+                    "shared one does under reentrant checkpointing; set use_reentrant=False"
+                )
+            stepped.add(parameter)
+        self._step(parameter)
 
-    def _step_reduced(self) -> None:
-        if self._reduced_pending:
-            self._reduced_pending = False
-            # All of them, as DDP also gives gradients to parameters that only other ranks used.
-            for parameter in self._wrappers:
+    def _current_pass(self) -> passes.Pass:
+        current = self._pass() if self._pass else None
+        if current is None or current.is_over:
+            current = passes.Pass(self._step_the_rest)
+            self._pass = weakref.ref(current)
+        return current
+
+    def _step_the_rest(self) -> None:
+        """Those that only earlier micro-batches used, and DDP's, which any rank may have used."""
+        accumulated, self._accumulated = self._accumulated, set()
+        for parameter in self._places:
+            if parameter.grad is not None and (
+                parameter in accumulated or self._wrappers.wrapper_of(parameter)
+            ):
                 self._step(parameter)
 
     def _step(self, parameter: torch.Tensor) -> None:
@@ -74,7 +95,7 @@ class BackwardStepping:
     def remove(self) -> None:
         """Go back to ordinary steps."""
         for parameter in self._places if self._handles else ():
-            del _hooked[parameter]
+            delattr(parameter, _ATTRIBUTE)
         while self._handles:
             self._handles.pop().remove()
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import gc
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -153,11 +153,14 @@ def unstack_shard(
     return row[_HEADER_BYTES : _HEADER_BYTES + nbytes].view(dtype)
 
 
-def find_ddp(parameters: Iterable[torch.Tensor]) -> dict[torch.Tensor, DistributedDataParallel]:
+def find_ddp(
+    parameters: Iterable[torch.Tensor], key: Callable[[object], int] = id
+) -> dict[torch.Tensor, DistributedDataParallel]:
     """Return the DistributedDataParallel wrapper of each parameter that has one.
 
     DDP leaves no mark on parameters, and that a process group exists does not say that they are
-    replicated over it. So this searches the live objects; call it once.
+    replicated over it. So this searches the live objects, which `DDPWatch` does only when it must.
+    Of several wrappers, the greatest by `key` counts.
     """
     if not torch.distributed.is_available() or not torch.distributed.is_initialized():
         return {}
@@ -167,7 +170,7 @@ def find_ddp(parameters: Iterable[torch.Tensor]) -> dict[torch.Tensor, Distribut
     ]
     return {
         parameter: wrapper
-        for wrapper in wrappers
+        for wrapper in sorted(wrappers, key=key)
         for name, parameter in wrapper.module.named_parameters()
         if parameter in wanted and name not in wrapper.parameters_to_ignore
     }

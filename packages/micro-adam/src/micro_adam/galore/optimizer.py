@@ -42,7 +42,7 @@ class GaLore(ReturningOptimizer[GaLoreGroup]):
     Args:
         inner: The class whose rule runs. Further keywords are its options, such as `lr`.
         update_proj_gap: The steps between refreshes of the basis. A zero or non-finite gradient
-            puts a refresh off until the next step.
+            puts a refresh off until the next step, when non-finite elements count as zero.
         proj_type: "std" projects the shorter side and "reverse_std" the longer; or "left", "right"
             or "full".
         refresh: "randomized" for two passes of subspace iteration, or "svd" for the exact vectors.
@@ -206,10 +206,13 @@ class GaLore(ReturningOptimizer[GaLoreGroup]):
 
     def _refresh_if_due(self, matrix: Matrix) -> None:
         settings, projection, parameter, rows, (_, gradient, state, _) = matrix
+        step, gap = state["step"], settings.update_proj_gap
         # basis_step is the first step that used the basis, counted from 1, or 0 if there is none.
-        if state["basis_step"] > state["step"] - state["step"] % settings.update_proj_gap:
+        if state["basis_step"] > step - step % gap:
             return
-        seed = hash((settings.inner.step.seed, matrix.number, state["step"])) % (1 << 63)
+        if step and state["basis_step"] <= (step - 1) // gap * gap:  # it was put off already
+            gradient = gradient.nan_to_num(0, 0, 0)
+        seed = hash((settings.inner.step.seed, matrix.number, step)) % (1 << 63)
         exact = settings.refresh == "svd"
         if found := find_bases(
             gradient, rows, projection.rank, projection.sides, exact=exact, seed=seed
@@ -217,8 +220,8 @@ class GaLore(ReturningOptimizer[GaLoreGroup]):
             self._install(settings, projection, state, self._agreed(parameter, found))
 
     @functools.cached_property
-    def _wrappers(self) -> dict[torch.Tensor, torch.nn.parallel.DistributedDataParallel]:
-        return sharding.find_ddp(p for group in self.param_groups for p in group["params"])
+    def _wrappers(self) -> cuda_tools.DDPWatch:
+        return cuda_tools.DDPWatch(p for group in self.param_groups for p in group["params"])
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -229,7 +232,8 @@ class GaLore(ReturningOptimizer[GaLoreGroup]):
         if sharding.is_distributed(parameter):
             groups = parameter.device_mesh.get_all_groups()
         else:
-            groups = [wrapper.process_group] if (wrapper := self._wrappers.get(parameter)) else []
+            wrapper = self._wrappers.wrapper_of(parameter)
+            groups = [wrapper.process_group] if wrapper else []
         for group in groups:
             for basis in bases.values():
                 cuda_tools.Ranks(group).broadcast(basis)

@@ -52,9 +52,8 @@ class Projection:
 def suits_tensor_cores(projection: Projection, *tensors: torch.Tensor) -> bool:
     """Return whether rounding a basis to bfloat16 saves time, and errs no more than the tensors."""
     work = projection.rows * projection.columns * projection.rank
-    return work >= _WORTH_NARROWING and all(
-        t.is_cuda and t.dtype == torch.bfloat16 for t in tensors
-    )
+    narrow = (t.dtype == torch.bfloat16 and cuda_tools.has_tensor_cores(t.device) for t in tensors)
+    return work >= _WORTH_NARROWING and all(narrow)
 
 
 class Source(NamedTuple):
