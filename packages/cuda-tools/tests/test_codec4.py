@@ -84,6 +84,12 @@ def test_huge_values_stay_finite(device):
     assert ct.decode4(ct.encode4(x.to(device))).isfinite().all()
 
 
+def test_the_ends_of_float16_come_back(device):
+    x = torch.tensor([65504, -65504], dtype=torch.float16).repeat(32)
+    assert_codec_matches(x, device, 64, dtype=x.dtype)
+    assert_same(ct.decode4(ct.encode4(x.to(device)), x.dtype), x)
+
+
 def test_non_finite_values_spoil_their_block_alone(device, dtype):
     x = with_non_finite(torch.randn(4096)).to(dtype)
     x[:64] = torch.inf

@@ -20,6 +20,13 @@ CT_INLINE F clamp_or_poison(F x) {
   return is_finite(x) ? clamp_for_coding(x) : splat<F>(INFINITY);
 }
 
+// Rounded outwards, float16's greatest numbers get a level near 2^16, which it cannot hold.
+template <class F>
+CT_INLINE F within_float16(F x) {
+  const F largest = splat<F>(65504.0f);
+  return absolute(x) < 65537.0f ? greater(lesser(x, largest), -largest) : x;
+}
+
 // The correctly rounded quotient, from the correctly rounded inverse and one correction by the
 // exact remainder (Markstein, 1990). The remainder must neither underflow nor overflow.
 template <class F>

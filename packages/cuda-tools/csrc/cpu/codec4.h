@@ -133,7 +133,8 @@ struct Decoder {
   Floats step, lo;
 
   CT_INLINE Floats compute(Words codes) const {
-    return round_to<T>(level_of(Lanes<Floats>::from_nibble(codes), step, lo));
+    const Floats level = level_of(Lanes<Floats>::from_nibble(codes), step, lo);
+    return round_to<T>(is_float16<T> ? within_float16(level) : level);
   }
 
   // With sixteen lanes, all levels fit in a register, which the compiler fills once per segment.

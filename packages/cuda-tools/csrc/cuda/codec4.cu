@@ -32,7 +32,14 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
       constexpr int kWidth = decltype(width)::value;
       for_packs<kWidth, 4>(
           block.length, [&](int i) { return coded.fetch<kWidth>(i); },
-          [&](int i, const CodePack<kWidth>& codes) { tile.store(i, codes.levels()); });
+          [&](int i, const CodePack<kWidth>& codes) {
+            Pack<kWidth> levels = codes.levels();
+            if (args.dense.dtype == DType::float16) {
+#pragma unroll
+              for (float& level : levels.lane) level = within_float16(level);
+            }
+            tile.store(i, levels);
+          });
     };
     coded.has_whole_runs() ? decode(Width<8>{}) : decode(Width<1>{});
     __syncthreads();

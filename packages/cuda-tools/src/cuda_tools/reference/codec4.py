@@ -55,5 +55,7 @@ def decode4(coded: Coded4, out: torch.Tensor) -> None:
     codes = torch.stack([coded.codes >> 4, coded.codes & 15], dim=1).view(-1)[:length]
     host = "cpu" if out.is_mps else out.device  # Apple's GPUs have no float64
     levels = _levels(coded.lo.to(host).float()[:, None], coded.hi.to(host).float()[:, None])
+    if out.dtype == torch.float16:
+        levels = levels.clamp(-65504, 65504).where(levels.abs() < 65537, levels)
     decoded = levels.to(out.device).gather(1, _blocks(codes, coded.block_size).long())
     out.copy_(decoded.view(-1)[:length].view(out.shape))
