@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import cuda_tools
@@ -91,6 +92,29 @@ def test_a_graph_that_was_compiled_without_hooks_is_not_reused():
             compiled(torch.ones(4)).sum().backward()
             kfac.step()
             assert kfac.state_dict()["layers"]["layer"]["seen"]
+
+
+def test_a_forgotten_scaler_and_missing_gradients_are_errors():
+    model, kfac = preconditioned()
+    scaler, optimizer = torch.amp.GradScaler("cpu"), torch.optim.SGD(model.parameters())
+    with torch.autocast("cpu"):
+        scaler.scale(loss_of(model, 0)).backward()
+    scaler.unscale_(optimizer)
+    with pytest.raises(ValueError, match="pass it as grad_scaler"):
+        kfac.step()
+    scaler.update()
+    model.zero_grad()
+    with pytest.raises(RuntimeError, match="no layer has a gradient"):
+        kfac.step()
+
+
+def test_pruned_and_parametrized_layers_are_left_as_they_are():
+    model = nn.Sequential(*(nn.Linear(30, 30) for _ in range(3)))
+    prune.l1_unstructured(model[0], "bias", 0.5)
+    nn.utils.parametrizations.spectral_norm(model[1])
+    before = copy.deepcopy(model.state_dict())
+    assert KFACPreconditioner(model).state_dict()["layers"].keys() == {"2"}
+    assert_same(model.state_dict(), before)
 
 
 def test_a_frozen_bias_inference_inputs_and_functorch_do_no_harm():

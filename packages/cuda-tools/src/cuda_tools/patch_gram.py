@@ -56,7 +56,7 @@ def _chunks(images: torch.Tensor, patches: Patches) -> Iterator[torch.Tensor]:
 def _power_of_two_near(scale: float | torch.Tensor) -> float | torch.Tensor:
     """A moderate number gets 1, which saves a pass. A tensor is not read, as that would wait."""
     if isinstance(scale, torch.Tensor):
-        exponent = scale.float().view(torch.int32) & 0x7F800000
+        exponent = scale.view(torch.int32) & 0x7F800000
         return exponent.clamp_(min=1 << 23).view(torch.float32)
     return 1 if 2**-16 < abs(scale) < 2**16 else math.ldexp(0.5, math.frexp(scale)[1])
 
@@ -77,7 +77,7 @@ def _by_products(
     size = images.shape[1] * math.prod(patches.kernel) // len(out)
     # Products of 16-bit numbers are exact in float32, and a GPU's tensor cores take those.
     narrow = has_tensor_cores(images.device) and images.itemsize == 2 and out.dtype == torch.float32
-    scale = scale.reshape(()) if isinstance(scale, torch.Tensor) else scale
+    scale = scale.reshape(()).to(out.dtype) if isinstance(scale, torch.Tensor) else scale
     # Squares of bfloat16 can leave float32's range, and a power of two rounds nothing.
     before = scale
     if narrow:

@@ -15,7 +15,8 @@ from kfac_dist.options import Options
 def layer_entry(
     layer: Layer, seen: bool, seen_last: bool, held: Mapping[Factor, Decomposition]
 ) -> dict[str, Any]:
-    entry: dict[str, Any] = {"seen": seen, "seen_last": seen_last}
+    # Defaults are left out, as torch.distributed.checkpoint demands each key of a new state.
+    entry: dict[str, Any] = {"seen": seen} | ({} if seen_last else {"seen_last": False})
     for name, factor in layer.factors.items():
         entry[name] = factor.form.to_dense(factor.on(layer.device))
         if factor in held:

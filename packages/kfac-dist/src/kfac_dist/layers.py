@@ -113,11 +113,11 @@ def survey(model: nn.Module, skip_layers: Sequence[str], options: Options) -> Su
                 return "skip_layers matches it"
         if own[0] is None:
             return f"{type(named[0][1]).__name__} is not a supported layer"
-        if own[0].module.weight is not weight:
+        if own[0].module._parameters.get("weight") is not weight:
             return "its layer's weight is left alone, or computed from other parameters"
         if len({(type(s), s.groups, id(_trained_bias(s))) if s else None for s in own}) > 1:
             return f"it is tied across roles in {', '.join(name for name, _ in named)}"
-        if (bias := _trained_bias(own[0])) is not None and len(holders[bias]) != len(named):
+        if (bias := _trained_bias(own[0])) is not None and len(holders.get(bias, ())) != len(named):
             return "its layer's bias is tied to another layer, or computed"
         if getattr(own[0].module, "sparse", False):
             return "its gradient is sparse"

@@ -69,7 +69,8 @@ class Observer:
         self.is_wanted: Callable[[], bool] = lambda: True
         self.after_gradient: Callable[[Observer], None] = lambda _: None
         self._convention, self._loss_scale, self._tracker = convention, loss_scale, ModuleTracker()
-        _make_compiler_respect_hooks()
+        self.saw_autocast = False
+        make_compiler_respect_hooks()
         served = [(site, layer) for layer in survey.layers for site in layer.sites]
         handles = [
             site.module.register_forward_hook(
@@ -109,11 +110,12 @@ class Observer:
             return None
         if layer and site.module.weight is not layer.weight:
             raise RuntimeError(
-                f"the weight of {layer.name!r} was replaced, perhaps by FSDP2, which is not "
-                "supported; else make a new KFACPreconditioner"
+                f"the weight of {layer.name!r} was replaced, as by pruning, a parametrization or "
+                "assign=True; make a new KFACPreconditioner. FSDP2 is not supported"
             )
         recomputed, shape = self._tracker.is_bw, output.shape
         self._in_forward |= not recomputed
+        self.saw_autocast |= torch.is_autocast_enabled(x.device.type)
         rows, positions = site.count(shape)
         weights = conventions.call_weights(self._convention, rows, positions)
         held = ignored = None
@@ -167,8 +169,11 @@ class Observer:
         return 1 if scale is None else 1 / scale()
 
 
-def _make_compiler_respect_hooks() -> None:
-    """By default, it would reuse a graph that it traced for the model's class without hooks."""
+def make_compiler_respect_hooks() -> None:
+    """By default, it would reuse a graph that it traced for the model's class without hooks.
+
+    The setting is the calling thread's own.
+    """
     if torch._dynamo.config.skip_nnmodule_hook_guards:
         torch._dynamo.config.skip_nnmodule_hook_guards = False
         torch.compiler.reset()

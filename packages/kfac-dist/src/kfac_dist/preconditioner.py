@@ -5,7 +5,7 @@ import logging
 import random
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -17,7 +17,7 @@ from kfac_dist import checkpoints, gradients, preflight, summary
 from kfac_dist.averages import Averages
 from kfac_dist.decomposer import Decomposer
 from kfac_dist.layers import Layer, Survey, survey
-from kfac_dist.observer import LossScale, Observer
+from kfac_dist.observer import LossScale, Observer, make_compiler_respect_hooks
 from kfac_dist.options import DistributedStrategy, Options, Settings
 from kfac_dist.plan import Plan, local_owners, make_plan
 from kfac_dist.transport import Network
@@ -30,11 +30,6 @@ def _unwrapped(model: nn.Module) -> nn.Module:
     if isinstance(model, nn.parallel.DistributedDataParallel):
         return _unwrapped(model.module)
     return _unwrapped(model.get_submodule("_orig_mod")) if hasattr(model, "_orig_mod") else model
-
-
-def _group_of(model: nn.Module) -> "dist.ProcessGroup | None":
-    wrappers = map(DDPWatch(model.parameters()).wrapper_of, model.parameters())
-    return next((wrapper.process_group for wrapper in wrappers if wrapper), None)
 
 
 class KFACPreconditioner:
@@ -126,7 +121,9 @@ class KFACPreconditioner:
         self.steps, self.loss_terms, self._optimizer = 0, loss_terms, optimizer
         self._settings()
         self._phase, self._has_stepped = 0, False
-        world = Ranks(_group_of(model) if process_group is None else process_group)
+        self._has_scaler, self._follows_ddp = grad_scaler is not None, process_group is None
+        self._wrappers = DDPWatch(parameters := [*model.parameters()])
+        world = Ranks(self._ddp_group(parameters) if self._follows_ddp else process_group)
         fixed = {name: given[name] for name in Options.__dataclass_fields__ if name != "ranks"}
         options = self._options = Options(world.size, **fixed)
         patterns = [skip_layers] if isinstance(skip_layers, str) else skip_layers or []
@@ -158,9 +155,9 @@ class KFACPreconditioner:
             terms = terms.reshape(())  # checking its value would wait for the device
         elif terms is not None:
             checks.real("loss_terms", terms)
-        if not self._has_stepped:  # a checkpoint may have been loaded on one rank alone
-            self._network.world.ranks.require_agreement({"steps": self.steps})
-            self._has_stepped = True
+        if not self._has_stepped:
+            self._check_first_step()
+        make_compiler_respect_hooks()
         refreshes = self.steps % settings.inv_update_steps == 0 or not self._decomposer.plan
         blocks = self._blocks(epoch) if refreshes else 0
         with torch.autocast(self._layers[0].device.type, enabled=False):
@@ -226,7 +223,8 @@ class KFACPreconditioner:
         """Return the state. `["layers"][name]["A"]` and `["G"]` are the running averages."""
         self._averages.report(wait=True)
         saved = {"format_version": self.format_version, "convention": self._options.convention}
-        saved |= {"steps": self.steps, "phase": self._phase, **self._constants()}
+        saved |= {"steps": self.steps, **self._constants()}
+        saved |= {"phase": self._phase} if self._phase else {}
         if not include_factors:
             return saved
         spread = self._network.teams > 1 and self._decomposer.plan and self._consolidated is None
@@ -272,6 +270,24 @@ class KFACPreconditioner:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a KFACPreconditioner is tied to its model's hooks; copy its state_dict()")
+
+    def _ddp_group(self, parameters: Iterable[torch.Tensor]) -> "dist.ProcessGroup | None":
+        wrappers = map(self._wrappers.wrapper_of, parameters)
+        return next((wrapper.process_group for wrapper in wrappers if wrapper), None)
+
+    def _check_first_step(self) -> None:
+        ranks, weights = self._network.world.ranks, [layer.weight for layer in self._layers]
+        if self._follows_ddp:
+            preflight.check_ddp(ranks, self._ddp_group(weights))
+        ranks.require_agreement({"steps": self.steps})  # one rank alone may have loaded
+        if self._observer.saw_autocast and not self._has_scaler:
+            preflight.check_no_scaler()
+        if any(self._observer.counts.values()) and all(weight.grad is None for weight in weights):
+            raise RuntimeError(
+                "backward has run, but no layer has a gradient; step before zero_grad(), "
+                "and do not use step_in_backward"
+            )
+        self._has_stepped = True
 
     def _adopt(self, restored: Mapping[Layer, checkpoints.Restored], damping: float | None) -> None:
         decomposer, own_layers = self._decomposer, set(self._observed_layers())

@@ -21,6 +21,10 @@ def _new_group(world: Ranks, partition: Sequence[Sequence[int]]) -> Ranks:
     parts = [[members[rank] for rank in part] for part in partition]
     if world.size == dist.get_world_size():
         return Ranks(dist.new_subgroups_by_enumeration(parts, backend=backend)[0])
+    # PyTorch names such a group by the number that each rank is in, so those must be made equal.
+    counts = world.gather(len(dist.distributed_c10d._world.pg_names))
+    for _ in range(max(counts) - counts[world.rank]):
+        dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True)
     own = next(part for part in parts if dist.get_rank() in part)
     return Ranks(dist.new_group(own, backend=backend, use_local_synchronization=True))
 

@@ -153,6 +153,11 @@ def unstack_shard(
     return row[_HEADER_BYTES : _HEADER_BYTES + nbytes].view(dtype)
 
 
+def live_instances[Kind](kind: type[Kind]) -> list[Kind]:
+    """Search the whole process, which takes a while, for objects that leave no other trace."""
+    return [found for found in gc.get_objects() if issubclass(type(found), kind)]
+
+
 def find_ddp(
     parameters: Iterable[torch.Tensor], key: Callable[[object], int] = id
 ) -> dict[torch.Tensor, DistributedDataParallel]:
@@ -165,12 +170,9 @@ def find_ddp(
     if not torch.distributed.is_available() or not torch.distributed.is_initialized():
         return {}
     wanted = set(parameters)
-    wrappers = [
-        found for found in gc.get_objects() if issubclass(type(found), DistributedDataParallel)
-    ]
     return {
         parameter: wrapper
-        for wrapper in sorted(wrappers, key=key)
+        for wrapper in sorted(live_instances(DistributedDataParallel), key=key)
         for name, parameter in wrapper.module.named_parameters()
         if parameter in wanted and name not in wrapper.parameters_to_ignore
     }
