@@ -1,12 +1,14 @@
 """What each rank runs in micro-adam's distributed tests."""
 
 import itertools
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
@@ -57,6 +59,15 @@ def galore_shares_bases_among_replicas_alone():
             assert_same_on_all_ranks(model.state_dict())
 
 
+def galore_under_zero_equals_galore_without():
+    results = []
+    for make in ma.GaLoreAdamW, partial(ZeroRedundancyOptimizer, optimizer_class=ma.GaLoreAdamW):
+        model = DistributedDataParallel(make_model())
+        train(model, make(model.parameters(), rank=4, refresh="svd"), own_batches(0, 3))
+        results.append(model.state_dict())
+    assert_same(*results)
+
+
 def stepping_in_backward_equals_ordinary_steps():
     for name in "MicroAdam", "AdamW8bit", "GaLoreAdamW8bit":
         replicas, parts = [], []
@@ -99,8 +110,13 @@ def stepping_in_backward_waits_for_whichever_ddp_there_is():
             wrappers.append(replica := DistributedDataParallel(model))
             optimizer.zero_grad()
             with replica.no_sync():
-                loss_of(replica, 100 + dist.get_rank()).backward()
-            loss_of(replica, 10 * step + dist.get_rank()).backward()
+                loss = loss_of(replica, 100 + dist.get_rank())
+            loss.backward()
+            loss = loss_of(replica, 10 * step + dist.get_rank())
+            with torch.no_grad():
+                loss_of(replica, 0)
+            loss.backward()
+            assert (model[0].weight.grad is None) == inside
             optimizer.step()
         results.append(model.state_dict())
     assert_same(*results)

@@ -128,3 +128,5 @@ def test_what_cannot_work_is_refused():
     with step_in_backward(optimizer), pytest.raises(ValueError, match="already"):
         step_in_backward(AdamW8bit(optimizer.param_groups[0]["params"]))
     step_in_backward(optimizer)
+    with pytest.raises(RuntimeError, match="weakref"):
+        torch.utils.swap_tensors(optimizer.param_groups[0]["params"][0], torch.zeros(1))

@@ -11,6 +11,7 @@ from support.ranks import run_ranks
     [
         cases.galore_on_shards_equals_one_process,
         cases.galore_shares_bases_among_replicas_alone,
+        cases.galore_under_zero_equals_galore_without,
         cases.stepping_in_backward_equals_ordinary_steps,
         cases.stepping_in_backward_waits_for_whichever_ddp_there_is,
         cases.sharded_adamw_can_be_taken_over,

@@ -10,6 +10,8 @@ import torch
 
 from cuda_tools import DDPWatch, KernelOptimizer
 from micro_adam import passes
+from micro_adam.micro_adam import MicroAdam
+from micro_adam.returning import ReturningOptimizer
 
 # Parameters hold their stepping in this attribute. Held by a hook, it could never be collected.
 _ATTRIBUTE = "_backward_stepping"
@@ -17,6 +19,19 @@ _ATTRIBUTE = "_backward_stepping"
 
 def _on_gradient(parameter: torch.Tensor) -> None:
     getattr(parameter, _ATTRIBUTE)._arrived(parameter)
+
+
+def _note_sync(wrapper: Any, *_: object) -> None:
+    if torch.is_grad_enabled():
+        wrapper._pass_is_reduced = wrapper.require_backward_grad_sync
+
+
+def _is_reduced(wrapper: Any) -> bool:
+    """DDP decides in the forward pass, but its own record also follows those without gradients."""
+    if not hasattr(wrapper, "_pass_is_reduced"):
+        wrapper._pass_is_reduced = wrapper.require_forward_param_sync
+        wrapper.register_forward_pre_hook(_note_sync)
+    return bool(wrapper._pass_is_reduced)
 
 
 class BackwardStepping:
@@ -39,6 +54,10 @@ class BackwardStepping:
         self._handles = [p.register_post_accumulate_grad_hook(_on_gradient) for p in self._places]
         for parameter in self._places:
             setattr(parameter, _ATTRIBUTE, self)
+            if wrapper := self._wrappers.wrapper_of(parameter):
+                _is_reduced(wrapper)  # from its next forward pass on
+        # These make PyTorch refuse to swap a parameter's contents, which would drop its hook.
+        self._anchors = [*map(weakref.ref, self._places)]
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """A pickled parameter loses its hooks. What is left is false, and safe to load."""
@@ -46,7 +65,7 @@ class BackwardStepping:
 
     def _arrived(self, parameter: torch.Tensor) -> None:
         wrapper = self._wrappers.wrapper_of(parameter)
-        if self._accumulating or (wrapper and not wrapper.require_backward_grad_sync):
+        if self._accumulating or (wrapper and not _is_reduced(wrapper)):
             self._accumulated.add(parameter)
             return
         if passes.is_running():  # a pipeline has FSDP2 deliver gradients after it
@@ -96,6 +115,7 @@ class BackwardStepping:
         """Go back to ordinary steps."""
         for parameter in self._places if self._handles else ():
             delattr(parameter, _ATTRIBUTE)
+        self._anchors.clear()
         while self._handles:
             self._handles.pop().remove()
 
@@ -116,7 +136,7 @@ def step_in_backward(
     Nothing can act on all gradients together any more, so `clip_grad_norm_` finds none to clip and
     `GradScaler` none to unscale.
     """
-    if not isinstance(optimizer, KernelOptimizer):
+    if not isinstance(optimizer, MicroAdam | ReturningOptimizer):
         raise TypeError(
             f"step_in_backward needs an optimizer of this package, not {type(optimizer).__name__}"
         )

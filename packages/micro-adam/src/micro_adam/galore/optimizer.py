@@ -223,6 +223,14 @@ class GaLore(ReturningOptimizer[GaLoreGroup]):
     def _wrappers(self) -> cuda_tools.DDPWatch:
         return cuda_tools.DDPWatch(p for group in self.param_groups for p in group["params"])
 
+    @functools.cached_property
+    def _is_partitioned(self) -> bool:
+        """Under ZeRO, no other rank steps this one's parameters."""
+        optimizers = sharding.live_instances(torch.optim.Optimizer)
+        owners = (type(o).__mro__ for o in optimizers if vars(o).get("optim") is self)
+        # By name, as importing it is slow and warns.
+        return any(kind.__name__ == "ZeroRedundancyOptimizer" for mro in owners for kind in mro)
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         vars(self).pop("_wrappers", None)
@@ -233,7 +241,9 @@ class GaLore(ReturningOptimizer[GaLoreGroup]):
             groups = parameter.device_mesh.get_all_groups()
         else:
             wrapper = self._wrappers.wrapper_of(parameter)
-            groups = [wrapper.process_group] if wrapper else []
+            # Under join(), a rank may have stopped stepping.
+            alike = wrapper and not wrapper._join_config.enable and not self._is_partitioned
+            groups = [wrapper.process_group] if wrapper and alike else []
         for group in groups:
             for basis in bases.values():
                 cuda_tools.Ranks(group).broadcast(basis)
