@@ -301,8 +301,8 @@ def sharded_layers_may_be_frozen_in_turn():
 
     sent, saved = backward()
     del saved["options"]["parameter layers.0.weight"]  # which a checkpoint need not list
-    handle.load_state_dict(saved)
     net.layers[0].requires_grad_(True)
+    handle.load_state_dict(saved)
     net.layers[1].requires_grad_(False)
     sent_after, after = backward()
     assert sent_after == sent

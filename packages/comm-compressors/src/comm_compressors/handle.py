@@ -65,7 +65,7 @@ class Handle:
             if compressor_for(compressor, parameter.shape, min_size) is not WHOLE
             and not any(re.search(pattern, name) for pattern in patterns)
         }
-        self._steps = 0
+        self._steps, self._frozen_at_first = 0, self._frozen()
         self._specs: dict[str, tuple[int, torch.Tensor]] = {}
         self._kept: dict[str, torch.Tensor] = {}
         self._spare: dict[str, torch.Tensor] = {}
@@ -110,8 +110,8 @@ class Handle:
         """Restore the state, or raise CheckpointError and change nothing."""
         with checkpoint.explained("the compressed exchange cannot load the checkpoint"):
             checkpoint.require_version(saved["format_version"], self.format_version)
-            frozen = {f"parameter {n}" for n, p in self._named.items() if not p.requires_grad}
-            unlisted = frozen - saved["options"].keys()
+            frozen = self._frozen_at_first | self._frozen()
+            unlisted = {f"parameter {name}" for name in frozen} - saved["options"].keys()
             options = {key: v for key, v in self._options().items() if key not in unlisted}
             checkpoint.require_same(
                 "rank or configuration", saved["options"], options, OWN_CHECKPOINT
@@ -131,13 +131,17 @@ class Handle:
             checkpoint.require_known(saved["state"], self._specs)
             kept: dict[str, torch.Tensor] = {}
             for name in saved["state"]:
-                length, parameter = self._specs[name]
-                spec = TensorSpec(length, torch.float32, "residuals")
-                kept |= checkpoint.restore_tensors(saved["state"], {name: spec}, parameter.device)
+                spec = TensorSpec(self._specs[name][0], torch.float32, "residuals")
+                kept |= checkpoint.restore_tensors(
+                    saved["state"], {name: spec}, torch.device("cpu")
+                )
                 checks.finite(name, kept[name])
         self._settle()
         vars(self.compressor).update(settings)
         self._steps, self._seed, self._kept = steps, seed, kept
+
+    def _frozen(self) -> set[str]:
+        return {name for name, parameter in self._named.items() if not parameter.requires_grad}
 
     def _options(self) -> dict[str, Any]:
         options = {key: v for key, v in self.compressor.settings().items() if key not in _SCHEDULED}
@@ -177,7 +181,7 @@ class Handle:
         for store in self._kept, self._spare:
             if key not in store:
                 store[key] = torch.zeros(self._specs[key][0], dtype=torch.float32, device=device)
-            elif store[key].device != device:  # offloaded weights are elsewhere than gradients
+            elif store[key].device != device:  # as after loading
                 store[key] = store[key].to(device)
         self._written.add(key)
         return self._kept[key], self._spare[key]
