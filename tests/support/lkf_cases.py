@@ -127,7 +127,7 @@ def ranks_start_alike():
     weight = torch.nn.Parameter(torch.full((5,), float(dist.get_rank())))
     with pytest.raises(ValueError, match="kalman_lambda is"):
         steps(LKFOptimizer([weight], kalman_lambda=1 / (1 + dist.get_rank())), [0])
-    steps(LKFOptimizer([weight]), [0])
+    steps(LKFOptimizer([weight], seed=dist.get_rank()), [0])
     assert_same_on_all_ranks([weight])
 
 

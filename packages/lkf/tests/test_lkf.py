@@ -8,6 +8,7 @@ import re
 import pytest
 import torch
 from torch.nn.utils import parameters_to_vector
+from torch.utils.checkpoint import checkpoint
 
 from cuda_tools import NonFiniteGradientWarning
 from lkf import LKFOptimizer
@@ -290,3 +291,11 @@ def test_two_and_three_ranks_equal_one_and_pass_checkpoints_on(tmp_path):
     single = LKFOptimizer(lkf_cases.Potential().parameters(), block_size=8)
     steps(single, range(84))
     assert distance(*(parameters_to_vector(o.weights) for o in (passed_on, single))) < 1e-12
+
+
+def test_a_graph_that_hides_all_weights_is_an_error():
+    layer = torch.nn.Linear(2, 1)
+    optimizer = LKFOptimizer(layer.parameters())
+    for call in optimizer.uncertainty, lambda y: optimizer.update(y, torch.ones(1)):
+        with pytest.raises(ValueError, match="use_reentrant=False"):
+            call(checkpoint(layer, torch.ones(2, requires_grad=True), use_reentrant=True))

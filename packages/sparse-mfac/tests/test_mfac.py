@@ -10,7 +10,14 @@ from torch.nn.utils import parameters_to_vector
 from sparse_mfac import DenseMFAC, InverseFisher, SparseMFAC
 from support import mfac_cases
 from support.data import assert_same, distance, through_a_file
-from support.optimizers import assert_refused, assert_same_snapshot, random_gradients, snapshot
+from support.optimizers import (
+    assert_refused,
+    assert_same_snapshot,
+    make_model,
+    random_gradients,
+    snapshot,
+    train,
+)
 from support.ranks import run_ranks
 
 SHAPES = [(70, 61), (3,), (), (0,), (9, 500)]
@@ -197,3 +204,14 @@ def test_impossible_values_in_a_checkpoint_are_refused(name, value, message):
 
 def test_fsdp2_on_two_ranks(tmp_path):
     run_ranks(2, tmp_path, mfac_cases.sharded_cases)
+
+
+@pytest.mark.parametrize("which", [0, 2])
+def test_state_can_be_dropped_only_as_a_whole(which):
+    model = make_model()
+    train(model, optimizer := SparseMFAC(model.parameters(), m=4), range(2))
+    del optimizer.state[model[which].weight]
+    with pytest.raises(ValueError, match="all share one window"):
+        optimizer.step()
+    optimizer.state.clear()
+    optimizer.step()

@@ -147,9 +147,7 @@ class LKFOptimizer(cuda_tools.CheckedOptimizer[Settings]):
         work.error.copy_(error.reshape(()), non_blocking=work.error.is_cuda)
         if self.ranks.size > 1:
             if not self.updates:
-                self.ranks.require_agreement(settings._asdict() | {"grad_prefactor": None})
-                for weight in weights:
-                    self.ranks.broadcast(weight)
+                self._start_alike(settings)
             self.ranks.add(work.measurement).div_(self.ranks.size)
         state, skipped = self._current_state(settings), self.non_finite.counter(work.h.device)
         self._consolidated, self._consolidated_on = None, frozenset()
@@ -177,9 +175,11 @@ class LKFOptimizer(cuda_tools.CheckedOptimizer[Settings]):
 
         def gradients() -> Iterator[torch.Tensor]:
             for entry in entries:
-                found = iter(
-                    torch.autograd.grad(entry, trainable, retain_graph=True, allow_unused=True)
+                partials = torch.autograd.grad(
+                    entry, trainable, retain_graph=True, allow_unused=True
                 )
+                residuals.require_any(partials)
+                found = iter(partials)
                 yield work.read([next(found) if w.requires_grad else None for w in weights])
 
         entries = residuals.differentiable(prediction).reshape(-1)
@@ -294,6 +294,14 @@ class LKFOptimizer(cuda_tools.CheckedOptimizer[Settings]):
                 checkpoint.require_known(state, restored[parameter])
         self._consolidated, self._consolidated_on = None, frozenset()
         return restored
+
+    def _start_alike(self, settings: Settings) -> None:
+        shared = settings._asdict() | {"grad_prefactor": None}
+        if not settings.stochastic_rounding or all(w.dtype != torch.bfloat16 for w in self.weights):
+            del shared["seed"]  # it then only draws atoms
+        self.ranks.require_agreement(shared)
+        for weight in self.weights:
+            self.ranks.broadcast(weight)
 
     def _description(self) -> dict[str, dict[str, Any]]:
         shapes = {f"tensor {n}": list(weight.shape) for n, weight in enumerate(self.weights)}

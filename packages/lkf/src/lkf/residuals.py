@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+from collections.abc import Iterable
 
 import torch
 
@@ -10,6 +11,14 @@ def differentiable(prediction: torch.Tensor) -> torch.Tensor:
     if not prediction.requires_grad:
         raise ValueError("the prediction has no graph; compute it with gradients enabled")
     return prediction
+
+
+def require_any(gradients: Iterable[torch.Tensor | None]) -> None:
+    if all(gradient is None for gradient in gradients):
+        raise ValueError(
+            "the prediction's graph reaches no trainable weight of this optimizer; "
+            "under activation checkpointing, set use_reentrant=False"
+        )
 
 
 def label_for(prediction: torch.Tensor, label: torch.Tensor, name: str) -> torch.Tensor:
@@ -42,4 +51,5 @@ def backward(
         parameter.grad = None
     signs = (residual < 0).to(outputs.dtype).mul_(-2).add_(1).mul_(weight)
     differentiable(outputs).backward(signs, inputs=trainable)
+    require_any(parameter.grad for parameter in trainable)
     return torch.linalg.vector_norm(residual, 1, dtype=torch.float64)  # type: ignore[no-any-return]

@@ -143,6 +143,8 @@ class WindowOptimizer(cuda_tools.CheckedOptimizer[Settings]):
         spans = find_spans(member for member in members if member.state)
         if spans and spans[0].state["options"] != window._asdict():
             raise checkpoint.changed_options(spans[0].state["options"], window._asdict())
+        for span in spans:
+            span.require_window(window)
         spans += self._enrol(settings, members, len(spans))
 
         system, dots, all_moves, staged = spans[0].state, [], [], []

@@ -47,6 +47,14 @@ class Span:
     def specs(self, window: WindowFormat, length: int) -> dict[str, TensorSpec]:
         return window.specs(length) | (gram.specs(window.m) if self.number == 0 else {})
 
+    def require_window(self, window: WindowFormat) -> None:
+        values = self.state.get("window_values")
+        if values is None or values.numel() != window.specs(self.length)["window_values"].length:
+            raise ValueError(
+                "a parameter was resized or lost its state, but all share one window; "
+                "call optimizer.state.clear() to start a new one"
+            )
+
     def add_over_shards(self, dots: torch.Tensor) -> torch.Tensor:
         parameter: Any = self.members[0].parameter
         for split in sharding.splits(parameter):
