@@ -29,8 +29,11 @@ jobs[report]=$!
 jobs[tests]=$!
 # Without PyTorch's caching allocator, each tensor has bounds of its own.
 for tool in memcheck racecheck synccheck; do
+  chosen="not full_gpu"
+  # Damaged rows repeat an offset. Their sums then race, though within bounds.
+  [[ $tool != racecheck ]] || chosen+=" and not damage"
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $tool --error-exitcode 1 \
-    --kernel-name kns=cuda_tools "${pytest[@]}" -k "not full_gpu" packages/cuda-tools/tests \
+    --kernel-name kns=cuda_tools "${pytest[@]}" -k "$chosen" packages/cuda-tools/tests \
     >$out/$tool.log 2>&1 &
   jobs[$tool]=$!
 done

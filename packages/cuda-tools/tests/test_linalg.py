@@ -116,7 +116,7 @@ def test_a_gpu_decomposes_and_inverts_batches(size, tf32, monkeypatch):
     with torch.autocast("cuda"), monkeypatch.context() as patch:
         patch.setattr(torch.backends.cuda.matmul, "allow_tf32", tf32)
         (values, vectors), inverses = ct.eigh(matrices), ct.spd_inverse(matrices)
-    assert distance(vectors * values[..., None, :] @ vectors.mT, matrices) < 1e-5
     assert distance(inverses, inverses_of(matrices[0].cpu())[None]) < 1e-5
+    assert distance(vectors * values[..., None, :] @ vectors.mT, matrices) < 1e-5
     matrices[0, 0, -1, -1] = -1
     assert ct.spd_inverse(matrices).isnan().any((-2, -1)).tolist() == [[True, False, False]]

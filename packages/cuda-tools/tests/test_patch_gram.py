@@ -1,6 +1,7 @@
 """Gram matrices of patches, and the triangles that hold them."""
 
 import random
+import sys
 import threading
 
 import pytest
@@ -59,14 +60,26 @@ def test_many_images_groups_long_kernels_and_float64(device):
     check(device, torch.randn(2, 3, 5, 5).double(), same, dtype=torch.float64)
 
 
-@pytest.mark.parametrize("size", [1e-25, 1e25])
+@pytest.mark.parametrize(
+    ("dtype", "size", "scale"),
+    [
+        (torch.bfloat16, 1e-25, 1e25),
+        (torch.bfloat16, 1e25, 1e-25),
+        (torch.bfloat16, 1e19, 1e-4),
+        (torch.float16, 1e-4, 1e20),
+    ],
+)
 @pytest.mark.parametrize("kind", [float, torch.tensor])
-def test_the_scale_brings_extreme_images_into_range(device, size, kind):
-    images, scale = (size * torch.randn(9, 5, 1, 1)).bfloat16(), kind(1 / size)
-    out = torch.zeros(1, 15, device=device)
-    scale = scale if kind is float else scale.to(device)
-    ct.add_patch_gram(images.to(device), ct.Patches(), out, scale=scale)
-    assert distance(ct.unpack_triangle(out), by_unfolding(images, ct.Patches(), 1) / size**2) < 1e-5
+def test_the_scale_brings_extreme_images_into_range(device, dtype, size, scale, kind, monkeypatch):
+    if ct.cpu_backend() == "emulated":  # it stands in for tensor cores
+        monkeypatch.setattr(sys.modules["cuda_tools.patch_gram"], "has_tensor_cores", bool)
+        monkeypatch.setattr(torch, "bmm", lambda a, b, out_dtype: a.float() @ b.float())
+    images, out = (size * torch.randn(9, 5, 1, 1)).to(dtype), torch.zeros(1, 15, device=device)
+    given = scale if kind is float else torch.tensor(scale, device=device)
+    ct.add_patch_gram(images.to(device), ct.Patches(), out, scale=given)
+    assert (
+        distance(ct.unpack_triangle(out), by_unfolding(images, ct.Patches(), 1) * scale**2) < 1e-5
+    )
 
 
 def test_the_thread_count_does_not_matter():

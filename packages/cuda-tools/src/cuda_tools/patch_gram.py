@@ -54,11 +54,11 @@ def _chunks(images: torch.Tensor, patches: Patches) -> Iterator[torch.Tensor]:
 
 
 def _power_of_two_near(scale: float | torch.Tensor) -> float | torch.Tensor:
-    """A moderate number gets 1, which saves a pass. A tensor is not read, as that would wait."""
+    """A tensor is not read, as that would wait for its device."""
     if isinstance(scale, torch.Tensor):
         exponent = scale.view(torch.int32) & 0x7F800000
         return exponent.clamp_(min=1 << 23).view(torch.float32)
-    return 1 if 2**-16 < abs(scale) < 2**16 else math.ldexp(0.5, math.frexp(scale)[1])
+    return math.ldexp(0.5, math.frexp(scale)[1])
 
 
 def _times(tensor: torch.Tensor, factor: float | torch.Tensor) -> torch.Tensor:
@@ -82,7 +82,7 @@ def _by_products(
     before = scale
     if narrow:
         before = _power_of_two_near(scale) if images.dtype == torch.bfloat16 else 1
-        after = (scale / before) ** 2
+        after = scale / before
 
     def gram_of(chunk: torch.Tensor) -> torch.Tensor:
         rows = chunk.to(
@@ -90,7 +90,7 @@ def _by_products(
         )
         rows = _times(rows.reshape(-1, len(out), size).transpose(0, 1), before)
         if narrow:
-            return _times(torch.bmm(rows.mT, rows, out_dtype=out.dtype), after)
+            return _times(_times(torch.bmm(rows.mT, rows, out_dtype=out.dtype), after), after)
         # With `out`, autocast leaves it alone.
         return torch.bmm(rows.mT, rows, out=out.new_empty(len(out), size, size))
 

@@ -50,7 +50,7 @@ def row_dots(rows: Window, x: torch.Tensor, *, filled: int | None = None) -> tor
 
 
 def add_rows(rows: Window, coefficients: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-    """Add the rows in order, each times its float64 coefficient, to a contiguous float64 `out`."""
+    """Add each row, times its float64 coefficient, to a contiguous float64 `out`."""
     dispatch(rows.values.device, _core.add_rows, reference.add_rows, rows, coefficients, out)
     torch.autograd.graph.increment_version(out)
     return out

@@ -46,10 +46,11 @@ def _clip(
 ) -> None:
     device = results[0].device
     sums = [
-        torch.stack([product.to(device) for product in some]).sum(dtype=torch.float64) * rate**2
+        torch.stack([product.to(device) for product in some]).sum(dtype=torch.float64)
+        * (rate.reshape(()).double() if isinstance(rate, torch.Tensor) else rate) ** 2
         for rate, some in products.items()
     ]
-    q = sum(sums[1:], sums[0]).abs().reshape(())
+    q = sum(sums[1:], sums[0]).abs()
     # An overflow stays in its own layer's gradient, for the scaler to find.
     clip = (kl_clip / q).sqrt().clamp(max=1).where(q.isfinite(), 1).to(results[0].dtype)
     for place in {result.device for result in results}:
