@@ -112,6 +112,7 @@ def stepping_in_backward_waits_for_whichever_ddp_there_is():
             with replica.no_sync():
                 loss = loss_of(replica, 100 + dist.get_rank())
             loss.backward()
+            assert model[0].weight.grad is not None
             loss = loss_of(replica, 10 * step + dist.get_rank())
             with torch.no_grad():
                 loss_of(replica, 0)

@@ -21,19 +21,6 @@ def _on_gradient(parameter: torch.Tensor) -> None:
     getattr(parameter, _ATTRIBUTE)._arrived(parameter)
 
 
-def _note_sync(wrapper: Any, *_: object) -> None:
-    if torch.is_grad_enabled():
-        wrapper._pass_is_reduced = wrapper.require_backward_grad_sync
-
-
-def _is_reduced(wrapper: Any) -> bool:
-    """DDP decides in the forward pass, but its own record also follows those without gradients."""
-    if not hasattr(wrapper, "_pass_is_reduced"):
-        wrapper._pass_is_reduced = wrapper.require_forward_param_sync
-        wrapper.register_forward_pre_hook(_note_sync)
-    return bool(wrapper._pass_is_reduced)
-
-
 class BackwardStepping:
     """The hooks of `step_in_backward`. Leaving it as a context manager removes them."""
 
@@ -54,8 +41,6 @@ class BackwardStepping:
         self._handles = [p.register_post_accumulate_grad_hook(_on_gradient) for p in self._places]
         for parameter in self._places:
             setattr(parameter, _ATTRIBUTE, self)
-            if wrapper := self._wrappers.wrapper_of(parameter):
-                _is_reduced(wrapper)  # from its next forward pass on
         # These make PyTorch refuse to swap a parameter's contents, which would drop its hook.
         self._anchors = [*map(weakref.ref, self._places)]
 
@@ -65,19 +50,19 @@ class BackwardStepping:
 
     def _arrived(self, parameter: torch.Tensor) -> None:
         wrapper = self._wrappers.wrapper_of(parameter)
-        if self._accumulating or (wrapper and not _is_reduced(wrapper)):
+        if self._accumulating or (wrapper and not wrapper.require_backward_grad_sync):
             self._accumulated.add(parameter)
             return
         if passes.is_running():  # a pipeline has FSDP2 deliver gradients after it
-            stepped = self._current_pass().stepped
+            current = self._current_pass()
             if wrapper:
-                return
-            if parameter in stepped:
+                return current.note(wrapper)
+            if parameter in current.stepped:
                 raise RuntimeError(
                     "a weight got a second gradient after its step in this backward pass, as a "
                     "shared one does under reentrant checkpointing; set use_reentrant=False"
                 )
-            stepped.add(parameter)
+            current.stepped.add(parameter)
         self._step(parameter)
 
     def _current_pass(self) -> passes.Pass:
@@ -87,13 +72,12 @@ class BackwardStepping:
             self._pass = weakref.ref(current)
         return current
 
-    def _step_the_rest(self) -> None:
+    def _step_the_rest(self, ended: passes.Pass) -> None:
         """Those that only earlier micro-batches used, and DDP's, which any rank may have used."""
         accumulated, self._accumulated = self._accumulated, set()
         for parameter in self._places:
-            if parameter.grad is not None and (
-                parameter in accumulated or self._wrappers.wrapper_of(parameter)
-            ):
+            wrapper = self._wrappers.wrapper_of(parameter)
+            if wrapper in ended.reducing if wrapper else parameter in accumulated:
                 self._step(parameter)
 
     def _step(self, parameter: torch.Tensor) -> None:
