@@ -293,9 +293,12 @@ def test_two_and_three_ranks_equal_one_and_pass_checkpoints_on(tmp_path):
     assert distance(*(parameters_to_vector(o.weights) for o in (passed_on, single))) < 1e-12
 
 
-def test_a_graph_that_hides_all_weights_is_an_error():
-    layer = torch.nn.Linear(2, 1)
-    optimizer = LKFOptimizer(layer.parameters())
+def test_weights_may_be_out_of_reach_but_not_hidden_by_checkpointing():
+    body, head = torch.nn.Linear(2, 2), torch.nn.Linear(2, 1)
+    optimizer = LKFOptimizer([*body.parameters(), *head.parameters()])
+    x = torch.ones(2, requires_grad=True)
     for call in optimizer.uncertainty, lambda y: optimizer.update(y, torch.ones(1)):
         with pytest.raises(ValueError, match="use_reentrant=False"):
-            call(checkpoint(layer, torch.ones(2, requires_grad=True), use_reentrant=True))
+            call(head(checkpoint(body, x, use_reentrant=True)))
+        call(x[:1] * 2)
+    assert optimizer.updates == 1

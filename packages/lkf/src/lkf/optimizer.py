@@ -175,14 +175,13 @@ class LKFOptimizer(cuda_tools.CheckedOptimizer[Settings]):
 
         def gradients() -> Iterator[torch.Tensor]:
             for entry in entries:
-                partials = torch.autograd.grad(
-                    entry, trainable, retain_graph=True, allow_unused=True
+                found = iter(
+                    torch.autograd.grad(entry, trainable, retain_graph=True, allow_unused=True)
                 )
-                residuals.require_any(partials)
-                found = iter(partials)
                 yield work.read([next(found) if w.requires_grad else None for w in weights])
 
         entries = residuals.differentiable(prediction).reshape(-1)
+        residuals.refuse_reentrant_checkpoints(entries)
         state = self._current_state(self.read_settings(self.param_groups[0]))
         forms = self._covariance.quadratic_forms(state, gradients(), len(entries))
         return forms.view(prediction.shape).to(prediction.device)

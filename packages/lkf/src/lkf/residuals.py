@@ -2,9 +2,11 @@
 
 import itertools
 import operator
-from collections.abc import Iterable
+import weakref
 
 import torch
+
+_explained: weakref.WeakKeyDictionary[object, set[tuple[int, ...]]] = weakref.WeakKeyDictionary()
 
 
 def differentiable(prediction: torch.Tensor) -> torch.Tensor:
@@ -13,12 +15,15 @@ def differentiable(prediction: torch.Tensor) -> torch.Tensor:
     return prediction
 
 
-def require_any(gradients: Iterable[torch.Tensor | None]) -> None:
-    if all(gradient is None for gradient in gradients):
-        raise ValueError(
-            "the prediction's graph reaches no trainable weight of this optimizer; "
-            "under activation checkpointing, set use_reentrant=False"
-        )
+def refuse_reentrant_checkpoints(prediction: torch.Tensor) -> None:
+    """The weights inside one are not in the graph, and would silently get no gradient."""
+    waiting, seen = [prediction.grad_fn], set()
+    while waiting:
+        if (node := waiting.pop()) and node not in seen:
+            if node.name() == "CheckpointFunctionBackward":
+                raise ValueError("LKF needs use_reentrant=False in activation checkpointing")
+            seen.add(node)
+            waiting += (following for following, _ in node.next_functions)
 
 
 def label_for(prediction: torch.Tensor, label: torch.Tensor, name: str) -> torch.Tensor:
@@ -51,5 +56,9 @@ def backward(
         parameter.grad = None
     signs = (residual < 0).to(outputs.dtype).mul_(-2).add_(1).mul_(weight)
     differentiable(outputs).backward(signs, inputs=trainable)
-    require_any(parameter.grad for parameter in trainable)
+    # Forces never depend on the last bias, so each set of missing gradients is looked into once.
+    missing = tuple(number for number, p in enumerate(trainable) if p.grad is None)
+    if missing and missing not in (explained := _explained.setdefault(optimizer, set())):
+        refuse_reentrant_checkpoints(outputs)
+        explained.add(missing)
     return torch.linalg.vector_norm(residual, 1, dtype=torch.float64)  # type: ignore[no-any-return]
