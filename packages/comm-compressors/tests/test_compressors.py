@@ -171,3 +171,17 @@ def test_a_used_buffer_leaves_nothing_in_the_next_message(real_device, code):
     layout = Layout([Part(code, each.shape, each, Key()) for each in values])
     used = torch.full((layout.nbytes,), 255, dtype=torch.uint8, device=real_device)
     assert_same(layout.encode(layout.blank(used), 0), layout.encode(torch.zeros_like(used), 0))
+
+
+def test_a_method_that_exchanges_would_ignore_is_refused():
+    class Clipped(cc.TopK):
+        def encode(self, tensor, key):
+            return super().encode(tensor.clamp(-1, 1), key)
+
+    with pytest.raises(TypeError, match="would ignore this encode"):
+        cc.DGC(make_model().parameters(), 0.1, compressor=Clipped(0.1))
+
+
+def test_half_takes_one_strided_element():
+    x = torch.ones(4)[::2][:1]
+    assert_same(cc.Half().decompress(cc.Half().compress(x)), x)

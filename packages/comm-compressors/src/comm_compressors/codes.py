@@ -179,7 +179,8 @@ class Half(Fused):
         return 2 * shape.numel()
 
     def encode(self, tensor: torch.Tensor, key: Key) -> torch.Tensor:
-        return tensor.view(-1).to(self.dtype).view(torch.uint8)
+        copy = tensor.view(-1).to(self.dtype, copy=True, memory_format=torch.contiguous_format)
+        return copy.view(torch.uint8)
 
     def decode(self, payload: torch.Tensor, shape: torch.Size, key: Key) -> torch.Tensor:
         return payload.view(self.dtype).float()
@@ -217,5 +218,13 @@ def compressor_for(compressor: Compressor, shape: torch.Size, min_size: int) -> 
 def checked_compressor(value: object) -> Compressor:
     if not isinstance(value, Compressor):
         raise TypeError(f"compressor must be an object such as Sign() or TopK(0.01), not {value!r}")
+    kinds = type(value).__mro__
+    built_in = next(kind for kind in kinds if kind.__module__.startswith(f"{__package__}."))
+    for method in ("encode", "decode", "nbytes") if built_in is not Compressor else ():
+        if getattr(type(value), method) is not getattr(built_in, method):
+            raise TypeError(
+                f"exchanges run {built_in.__name__} by their own code, and would ignore this "
+                f"{method}(); subclass Compressor, and call a {built_in.__name__} from there"
+            )
     value.check()
     return value
