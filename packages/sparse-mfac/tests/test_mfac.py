@@ -206,11 +206,11 @@ def test_fsdp2_on_two_ranks(tmp_path):
     run_ranks(2, tmp_path, mfac_cases.sharded_cases)
 
 
-@pytest.mark.parametrize("which", [0, 2])
+@pytest.mark.parametrize("which", ["0.weight", "2.weight", "2.bias"])
 def test_state_can_be_dropped_only_as_a_whole(which):
     model = make_model()
     train(model, optimizer := SparseMFAC(model.parameters(), m=4), range(2))
-    del optimizer.state[model[which].weight]
+    del optimizer.state[model.get_parameter(which)]
     with pytest.raises(ValueError, match="all share one window"):
         optimizer.step()
     optimizer.state.clear()

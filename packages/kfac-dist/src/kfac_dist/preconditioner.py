@@ -121,7 +121,7 @@ class KFACPreconditioner:
         self.steps, self.loss_terms, self._optimizer = 0, loss_terms, optimizer
         self._settings()
         self._phase, self._has_stepped = 0, False
-        self._has_scaler, self._follows_ddp = grad_scaler is not None, process_group is None
+        self._may_lack_scaler, self._follows_ddp = grad_scaler is None, process_group is None
         self._wrappers = DDPWatch(parameters := [*model.parameters()])
         world = Ranks(self._ddp_group(parameters) if self._follows_ddp else process_group)
         fixed = {name: given[name] for name in Options.__dataclass_fields__ if name != "ranks"}
@@ -155,6 +155,9 @@ class KFACPreconditioner:
             terms = terms.reshape(())  # checking its value would wait for the device
         elif terms is not None:
             checks.real("loss_terms", terms)
+        if self._observer.saw_autocast and self._may_lack_scaler:
+            preflight.check_no_scaler()
+            self._may_lack_scaler = False
         if not self._has_stepped:
             self._check_first_step()
         make_compiler_respect_hooks()
@@ -280,8 +283,6 @@ class KFACPreconditioner:
         if self._follows_ddp:
             preflight.check_ddp(ranks, self._ddp_group(weights))
         ranks.require_agreement({"steps": self.steps})  # one rank alone may have loaded
-        if self._observer.saw_autocast and not self._has_scaler:
-            preflight.check_no_scaler()
         if any(self._observer.counts.values()) and all(weight.grad is None for weight in weights):
             raise RuntimeError(
                 "backward has run, but no layer has a gradient; step before zero_grad(), "

@@ -1,4 +1,4 @@
-"""Checks at the start. They raise on all ranks or on none, so that no rank is left waiting."""
+"""Checks at the start. They ask what holds for all ranks alike, so that none is left waiting."""
 
 import collections
 from collections.abc import Mapping

@@ -48,8 +48,8 @@ class Span:
         return window.specs(length) | (gram.specs(window.m) if self.number == 0 else {})
 
     def require_window(self, window: WindowFormat) -> None:
-        values = self.state.get("window_values")
-        if values is None or values.numel() != window.specs(self.length)["window_values"].length:
+        specs, state = window.specs(self.length), self.state
+        if any(name not in state or state[name].numel() != specs[name].length for name in specs):
             raise ValueError(
                 "a parameter was resized or lost its state, but all share one window; "
                 "call optimizer.state.clear() to start a new one"
