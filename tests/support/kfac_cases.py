@@ -324,7 +324,6 @@ def under_ddp_and_fsdp(results):
 def only_the_ranks_of_ddps_group_work_together():
     rank, size = world()
     group = dist.new_subgroups_by_enumeration([[*range(i, size, 2)] for i in (0, 1)])[0]
-    dist.new_group([0])  # so that ranks are in different numbers of groups
     data = torch.randn(size // 2, 2, 8, 4, generator=torch.Generator().manual_seed(0))[:, rank % 2]
 
     def result(x, group, **options):
@@ -338,8 +337,11 @@ def only_the_ranks_of_ddps_group_work_together():
 
     expected = result(data, dist.new_subgroups(1)[0])
     spread = {"grad_worker_fraction": DistributedStrategy.MEM_OPT}
-    for options in {}, spread, {"reduce_factors": "overlapped"}:
+    for options in {}, spread:
         assert distance(result(data[rank // 2], group, **options), expected) < 1e-5
+    if size > 2:
+        with pytest.raises(ValueError, match="lacks some ranks"):
+            result(data, group, reduce_factors="overlapped")
     kfac = KFACPreconditioner(layer := nn.Linear(2, 2))
     wrapped = nn.parallel.DistributedDataParallel(layer, process_group=group)
     wrapped(torch.ones(2)).sum().backward()

@@ -17,16 +17,15 @@ Ticket = Callable[[], torch.Tensor]
 
 def _new_group(world: Ranks, partition: Sequence[Sequence[int]]) -> Ranks:
     """Return a group for this rank's part of a partition of `world`, whose ranks must all call."""
+    # PyTorch names groups by counting them, so it is safe only if all its ranks make each one.
+    if world.size != dist.get_world_size():
+        raise ValueError(
+            "on a process group that lacks some ranks, reduce_factors must be 'deferred', and "
+            "grad_worker_fraction 1 or MEM_OPT"
+        )
     members, backend = dist.get_process_group_ranks(world.group), dist.get_backend(world.group)
     parts = [[members[rank] for rank in part] for part in partition]
-    if world.size == dist.get_world_size():
-        return Ranks(dist.new_subgroups_by_enumeration(parts, backend=backend)[0])
-    # PyTorch names such a group by the number that each rank is in, so those must be made equal.
-    counts = world.gather(len(dist.distributed_c10d._world.pg_names))
-    for _ in range(max(counts) - counts[world.rank]):
-        dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True)
-    own = next(part for part in parts if dist.get_rank() in part)
-    return Ranks(dist.new_group(own, backend=backend, use_local_synchronization=True))
+    return Ranks(dist.new_subgroups_by_enumeration(parts, backend=backend)[0])
 
 
 def _own_part(world: Ranks, partition: Sequence[Sequence[int]]) -> Ranks:
