@@ -6,7 +6,7 @@ import weakref
 
 import torch
 
-_explained: weakref.WeakKeyDictionary[object, set[tuple[int, ...]]] = weakref.WeakKeyDictionary()
+_last_missing: weakref.WeakKeyDictionary[object, list[int]] = weakref.WeakKeyDictionary()
 
 
 def differentiable(prediction: torch.Tensor) -> torch.Tensor:
@@ -56,9 +56,9 @@ def backward(
         parameter.grad = None
     signs = (residual < 0).to(outputs.dtype).mul_(-2).add_(1).mul_(weight)
     differentiable(outputs).backward(signs, inputs=trainable)
-    # Forces never depend on the last bias, so each set of missing gradients is looked into once.
-    missing = tuple(number for number, p in enumerate(trainable) if p.grad is None)
-    if missing and missing not in (explained := _explained.setdefault(optimizer, set())):
+    # Forces never depend on the last bias, so the graph is searched only when these change.
+    missing = [number for number, p in enumerate(trainable) if p.grad is None]
+    if missing and missing != _last_missing.get(optimizer):
         refuse_reentrant_checkpoints(outputs)
-        explained.add(missing)
+        _last_missing[optimizer] = missing
     return torch.linalg.vector_norm(residual, 1, dtype=torch.float64)  # type: ignore[no-any-return]
