@@ -10,7 +10,7 @@ from support.data import distance
 
 
 class Conv1D(nn.Module):
-    """The interface of Hugging Face's layer. test_kfac_peers.py runs the real one."""
+    """The interface of Hugging Face's layer. test_kfac_transformers.py runs the real one."""
 
     def __init__(self, outputs, inputs):
         super().__init__()
