@@ -215,8 +215,7 @@ def joining_does_not_change_results():
             results.append((weights, saved.get("gossip", saved)["state"], optimizer.bytes_sent))
         (*apart, padded), (*joined, sent) = results
         assert_same(joined, apart)
-        stays_apart = name == "deep_squeeze" or (name, dtype) == ("dpsgd", torch.float32)
-        assert (sent == padded) == stays_apart, name
+        assert (sent == padded) == (name == "deep_squeeze"), name
 
 
 def ranks_may_cut_their_groups_differently():
@@ -241,11 +240,30 @@ def dpsgd_sends_weights_in_their_own_width():
         around(cc.DPSGD)([weight]).step()
 
 
+def dpsgd_mixes_weights_of_any_layout():
+    def weights_of(rank, dtype):
+        generator = torch.Generator().manual_seed(rank)
+        shapes = (), (7,), (9, 8, 9, 9), (4097,), (3,), (70, 80)
+        values = [torch.randint(-9, 9, shape, generator=generator).to(dtype) for shape in shapes]
+        values[2], values[5] = values[2].to(memory_format=torch.channels_last), values[5].T
+        return [torch.nn.Parameter(value) for value in values]
+
+    eye, dtypes = torch.eye(4), (torch.float32, torch.bfloat16, torch.float16)
+    pairs, ring = (3 * eye + eye.roll(1, 0)) / 4, (2 * eye + eye.roll(1, 0) + eye.roll(-1, 0)) / 4
+    for matrix, dtype in itertools.product((pairs, ring), dtypes):
+        everyones = [weights_of(rank, dtype) for rank in range(4)]
+        weights = weights_of(dist.get_rank(), dtype)
+        around(cc.DPSGD, topology=matrix)(weights).step()
+        for weight, *terms in zip(weights, *everyones, strict=True):
+            assert weight.equal(sum(map(torch.mul, terms, matrix[dist.get_rank()].tolist())))
+            assert weight._version > 0
+
+
 def divergence_stops_at_the_neighbours():
-    for kind in GOSSIP.values():
+    for make in around(cc.DPSGD), *(around(k, compressor=cc.QSGD(8)) for k in GOSSIP.values()):
         model, rank = make_model(), dist.get_rank()
         with small_batches():
-            optimizer = around(kind, compressor=cc.QSGD(8))(model.parameters())
+            optimizer = make(model.parameters())
             train(model, optimizer, [0])
         optimizer.finish()
         model[0].weight.detach()[3, 3] = math.inf if rank == 0 else 0
@@ -374,6 +392,7 @@ def all_cases(path):
     joining_does_not_change_results()
     ranks_may_cut_their_groups_differently()
     dpsgd_sends_weights_in_their_own_width()
+    dpsgd_mixes_weights_of_any_layout()
     divergence_stops_at_the_neighbours()
     divergence_by_itself_is_an_error()
     mixing_keeps_the_mean_and_converges()

@@ -52,6 +52,17 @@ class Bundle:
         # The top bit sets these random bits apart from those of the wrapped optimizer.
         self._streams = [1 << 63 | rank << 32 | member.number for member in members]
 
+    @functools.cached_property
+    def apart(self) -> dict[int, torch.Tensor]:
+        """The weights that have a part to themselves, by its index."""
+        spans = enumerate(self.batch.joined)
+        return {i: self.weights[some.start] for i, some in spans if some.stop - some.start == 1}
+
+    @functools.cached_property
+    def is_joined(self) -> list[bool]:
+        sizes = (some.stop - some.start for some in self.batch.joined)
+        return [size > 1 for size in sizes for _ in range(size)]
+
     def states(self, name: str) -> Targets:
         """Return each part's flat state of that name, if it has one."""
         return [state.get(name) for state in self._states]
@@ -75,14 +86,18 @@ class Bundle:
         values: Sequence[torch.Tensor],
         rates: Sequence[float] = (),
         only: Sequence[bool] = (),
+        keep: float = 1,
     ) -> None:
-        """Add values times their rates to the weights. Without rates, they replace the weights."""
+        """Add values times their rates to `keep` times the weights, or without rates replace them."""
         counters: Iterable[dict[str, Any]] = itertools.repeat({"step": step})
         items = iter(
             _chosen(zip(self.weights, values, counters, self._streams, strict=False), only)
         )
         groups = [
-            (self._move._replace(lr=-rate), list(itertools.islice(items, len(list(alike)))))
+            (
+                self._move._replace(lr=-rate, decay=keep),
+                list(itertools.islice(items, len(list(alike)))),
+            )
             for rate, alike in itertools.groupby(_chosen(rates, only))
         ] or [(self._move._replace(lr=-1, overwrite=True), list(items))]
         cuda_tools.rule_step(groups, values[0].new_zeros((), dtype=torch.int64))

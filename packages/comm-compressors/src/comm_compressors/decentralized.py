@@ -55,10 +55,6 @@ class DPSGD(Gossip):
         """Sixteen bits hold a 16-bit weight exactly."""
         return _HALVES.get(member.weight.dtype, WHOLE)
 
-    def _family(self, member: Member) -> tuple[str, ...] | None:
-        """Mixing in place saves more than joining."""
-        return None if member.weight.dtype == torch.float32 else ()
-
     def _state_lengths(self, member: Member) -> dict[str, int]:
         return {}
 
@@ -67,16 +63,33 @@ class DPSGD(Gossip):
         self._start(plan, self._mix)()
 
     def _mix(self, bundle: Bundle) -> Exchange[None]:
-        """Weights are mixed in place where they can be, and the others in the scratch."""
-        batch, staged = bundle.batch, [not _kernels_take(weight) for weight in bundle.weights]
-        places = [
-            part.values if staged[some.start] else bundle.weights[some.start]
-            for part, some in zip(batch.layout.parts, batch.joined, strict=True)
-        ]
-        senders = yield from self._share(batch, bundle.read(staged), sources=places)
-        batch.layout.decode(list(senders.values()), places)
+        """Only joined weights are sent through the scratch."""
+        non_finite = bundle.read(bundle.is_joined)
+        senders = yield from self._share(bundle.batch, non_finite, verbatim=bundle.apart)
+        mix = self._mix_pair if len(senders) == 2 else self._mix_many
+        mix(bundle, senders)
+
+    def _mix_pair(self, bundle: Bundle, senders: dict[int, Sender]) -> None:
+        """The weights are one of the two terms, and the other can be read from its message."""
+        own = senders.pop(self._link.rank)
+        (theirs,), parts = senders.values(), bundle.layout.parts
+        places = [None if i in bundle.apart else part.values for i, part in enumerate(parts)]
+        bundle.layout.decode([theirs._replace(weight=1)], places)
+        values = bundle.batch.shaped.copy()
+        payloads = bundle.layout.payloads(theirs.buffer, bundle.apart)
+        for index, payload in zip(bundle.apart, payloads, strict=True):
+            values[bundle.batch.joined[index].start] = payload
+        bundle.move(self.steps, values, [theirs.weight] * len(values), keep=own.weight)
+
+    def _mix_many(self, bundle: Bundle, senders: dict[int, Sender]) -> None:
+        """Sums go straight into the weights where they can, and else through the scratch."""
+        places, staged = [part.values for part in bundle.layout.parts], [True] * len(bundle.weights)
+        for index, weight in bundle.apart.items():
+            if _kernels_take(weight):
+                places[index], staged[bundle.batch.joined[index].start] = weight, False
+        bundle.layout.decode(list(senders.values()), places)
         torch.autograd.graph.increment_version(places)
-        bundle.move(self.steps, batch.shaped, only=staged)
+        bundle.move(self.steps, bundle.batch.shaped, only=staged)
 
 
 class _Consensus(Gossip):

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.optim.optimizer import StateDict
 
 import cuda_tools
-from comm_compressors.batches import DESCENT, Batch, Batches, Described, one_device
+from comm_compressors.batches import DESCENT, Batch, Batches, Described, add_each, one_device
 from comm_compressors.bundle import Bundle, Member
 from comm_compressors.codes import WHOLE, Half, checked_compressor, compressor_for
 from comm_compressors.compressor import Compressor, Key
@@ -384,16 +384,22 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
         batch: Batch,
         non_finite: torch.Tensor,
         residuals: Sequence[Residual] = (),
-        sources: Sequence[torch.Tensor] = (),
+        verbatim: Mapping[int, torch.Tensor] = {},
     ) -> Exchange[dict[int, Sender]]:
-        """Send the scratch, or `sources`. Return the neighbours' weighted messages, and the own."""
+        """Send the scratch. Return the neighbours' weighted messages, and the own.
+
+        `verbatim` replaces some parts, by index, with tensors that travel as they are.
+        """
         layout, own, neighbours = batch.layout, self._link.rank, self._neighbours
         layout.renew([self.steps] * len(layout.parts), residuals)
         column = self._matrices[self.steps % len(self._matrices)][:, own].tolist()
         listeners = [rank for rank, weight in enumerate(column) if weight and rank != own]
         with batch.buffers.lent(len(neighbours), layout.nbytes) as lent:
             buffers = dict(zip(neighbours, lent, strict=True))
-            layout.encode(layout.blank(buffers[own]), own, sources)
+            layout.encode(layout.blank(buffers[own]), own, verbatim)
+            if verbatim:
+                payloads = layout.payloads(buffers[own], verbatim)
+                add_each(payloads, verbatim.values(), 1, non_finite, overwrite=True)
             overflow_in(buffers[own]).logical_or_(non_finite)
             yield from self._link.gossip(buffers, listeners)
         if torch.stack([overflow_in(its) for its in buffers.values()]).any():

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Container, Mapping, Sequence
 
 import torch
 
@@ -93,19 +94,26 @@ class Layout:
                 start = span.stop - 2  # an odd number of halves leaves these two unused
         return [*gaps, slice(start, None)]
 
-    def encode(
-        self, buffer: torch.Tensor, rank: int, sources: Sequence[torch.Tensor] = ()
-    ) -> torch.Tensor:
-        """Fill a blank buffer, update the residuals, and return the buffer.
+    def payloads(
+        self, buffer: torch.Tensor, likes: Mapping[int, torch.Tensor]
+    ) -> list[torch.Tensor]:
+        """View the payloads of some parts, by index, whose codes are the dtypes of `likes`."""
+        return [
+            buffer[(start := self.spans[index].start) : start + like.nbytes]
+            .view(like.dtype)
+            .view(like.shape)
+            for index, like in likes.items()
+        ]
 
-        For codes with kernels, contiguous `sources` may stand in for the parts' values.
-        """
+    def encode(self, buffer: torch.Tensor, rank: int, skipped: Container[int] = ()) -> torch.Tensor:
+        """Fill a blank buffer, update the residuals, and return the buffer."""
         jobs, overflow, slots = [], overflow_in(buffer), self._slots_for([rank])
-        sources = sources or [part.values for part in self.parts]
-        for part, span, slot, source in zip(self.parts, self.spans, slots, sources, strict=True):
+        for part, span, slot, index in zip(self.parts, self.spans, slots, itertools.count()):
+            if index in skipped:
+                continue
             if slot:
                 old, new = part.residual or (None, None)
-                jobs.append((slot, source, old, new))
+                jobs.append((slot, part.values, old, new))
                 continue
             corrected, key = part.corrected(), part.key._replace(rank=rank)
             payload = part.compressor.encode(corrected.view(part.shape), key)
