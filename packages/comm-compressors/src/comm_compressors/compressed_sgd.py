@@ -21,7 +21,7 @@ from comm_compressors.codes import (
     compressor_for,
 )
 from comm_compressors.compressor import Compressor, Key
-from comm_compressors.link import Exchange, Link
+from comm_compressors.link import Exchange, Link, digest
 from comm_compressors.parts import Part, overflow_in
 from cuda_tools import Item, RuleSettings, Sender, State, TensorSpec, Work, checks, sharding
 
@@ -65,7 +65,7 @@ class _Plan(NamedTuple):
     basis: object
     batches: Batches
     described: dict[str, Any]
-    summary: str
+    summary: int
 
 
 class CompressedSGD(cuda_tools.KernelOptimizer[Settings]):
@@ -242,7 +242,7 @@ class CompressedSGD(cuda_tools.KernelOptimizer[Settings]):
                     its = compressor_for(coder, shape, min_size)
                     family = None if self._feedback and its is not WHOLE else vote
                     tensors.append(Described(its, shape, Key(seed, step, number), family))
-        self._plan = _Plan(basis, Batches(tensors, device), described, repr(described))
+        self._plan = _Plan(basis, Batches(tensors, device), described, digest(described))
         return self._plan
 
     def _descend(

@@ -50,6 +50,11 @@ def together[Result](*exchanges: Exchange[Result]) -> Exchange[list[Result]]:
         yield Wait([work for w in waits for work in w.works], all(w.is_last for w in waits))
 
 
+def digest(value: object) -> int:
+    """Return 60 bits that are the same in all processes where the value prints alike."""
+    return int(hashlib.sha256(repr(value).encode()).hexdigest()[:15], 16)
+
+
 class Link(Ranks):
     def __init__(self, group: "dist.ProcessGroup | None") -> None:
         super().__init__(group)
@@ -129,8 +134,8 @@ class Link(Ranks):
             arrived.synchronize()
             if differ:
                 self.require_agreement(earlier)
-        digest = int(hashlib.sha256(repr(summary or settings).encode()).hexdigest()[:15], 16)
-        extremes = torch.tensor([digest, -digest], device="cpu").to(
+        number = digest(summary or settings)
+        extremes = torch.tensor([number, -number], device="cpu").to(
             device, non_blocking=device.type == "cuda"
         )
         if self.size > 1:

@@ -109,9 +109,12 @@ class KernelOptimizer[Settings](CheckedOptimizer[Settings]):
         works: dict[torch.device, Work[Settings]] = {}
         current = None
         for number, parameter in numbered:
-            if parameter.grad is None:
+            weight, gradient, stream = parameter, parameter.grad, number
+            if gradient is None:
                 continue
-            weight, gradient, stream = sharding.step_operands(parameter, number)
+            # This loop is half of a small tensor's step, so the usual case makes no call.
+            if type(parameter) is not torch.nn.Parameter or gradient.is_sparse:
+                weight, gradient, stream = sharding.step_operands(parameter, number)
             if (device := weight.device) != current:
                 current, work = device, works.setdefault(device, Work(settings, [], []))
             state = self.state.get(parameter)
