@@ -73,6 +73,20 @@ def test_each_method_is_a_real_optimizer(real_device, method):
         optimizer.load_state_dict(torch.optim.SGD(model.parameters()).state_dict())
 
 
+@pytest.mark.parametrize("method", ["ef_sign", "choco"])
+def test_checkpoint_hooks_see_the_whole_state(method):
+    model, calls = make_model(), []
+    train(model, optimizer := gossip_cases.METHODS[method](model.parameters()), [0])
+    plain = optimizer.state_dict()
+    optimizer.register_state_dict_pre_hook(calls.append)
+    optimizer.register_state_dict_post_hook(lambda _, saved: {"wrapped": saved})
+    optimizer.register_load_state_dict_pre_hook(lambda _, saved: saved.pop("wrapped"))
+    optimizer.register_load_state_dict_post_hook(calls.append)
+    optimizer.load_state_dict(saved := optimizer.state_dict())
+    assert saved["wrapped"].keys() == plain.keys()
+    assert calls == [optimizer, optimizer]
+
+
 def test_diverged_weights_are_an_error_before_they_spread():
     model = make_model()
     optimizer = gossip_cases.METHODS["dpsgd"](model.parameters())

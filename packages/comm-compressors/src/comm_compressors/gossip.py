@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import copy
 import dataclasses
 import functools
 import operator
@@ -187,18 +188,22 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
     def state_dict(self) -> StateDict:
         """Return the wrapped optimizer's state with this rank's under "gossip". Save one a rank."""
         self.finish()
+        for hook in self._optimizer_state_dict_pre_hooks.values():
+            hook(self)
         own = {
             "format_version": self.format_version,
             "steps": self.steps,
             "state": self._separate_states(),
         }
-        return self.optimizer.state_dict() | {
-            "gossip": own | {"options": self._options(self._members(self._states))}
-        }
+        own["options"] = self._options(self._members(self._states))
+        saved = self.optimizer.state_dict() | {"gossip": own}
+        return self._passed_through(self._optimizer_state_dict_post_hooks, saved)
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Restore both, or raise and change nothing."""
         self.finish()
+        hooks = self._optimizer_load_state_dict_pre_hooks
+        state_dict = self._passed_through(hooks, copy.copy(state_dict))
         with checkpoint.explained(f"{type(self).__name__} cannot load the checkpoint"):
             saved, states = state_dict["gossip"], {}
             checkpoint.require_version(saved["format_version"], self.format_version)
@@ -214,6 +219,16 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
                 states[number] = self._restored(members[number], saved["state"][number])
         self.optimizer.load_state_dict({key: v for key, v in state_dict.items() if key != "gossip"})
         self.steps, self._states, self._agreed, self._plan = steps, states, None, None
+        for hook in self._optimizer_load_state_dict_post_hooks.values():
+            hook(self)
+
+    def _passed_through(
+        self, hooks: Mapping[int, Callable[..., Any]], saved: StateDict
+    ) -> StateDict:
+        for hook in hooks.values():
+            if (result := hook(self, saved)) is not None:
+                saved = result
+        return saved
 
     @abc.abstractmethod
     def _step(self, plan: Plan, local_step: Callable[[], object]) -> None: ...
