@@ -88,7 +88,7 @@ class Bundle:
         only: Sequence[bool] = (),
         keep: float = 1,
     ) -> None:
-        """Add values times their rates to `keep` times the weights, or without rates replace them."""
+        """Set weights to `keep` times themselves plus rates times values, or else to the values."""
         counters: Iterable[dict[str, Any]] = itertools.repeat({"step": step})
         items = iter(
             _chosen(zip(self.weights, values, counters, self._streams, strict=False), only)
