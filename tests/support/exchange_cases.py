@@ -24,6 +24,11 @@ def replicated(model):
     return DistributedDataParallel(model, bucket_cap_mb=0.01)
 
 
+def in_fixed_buckets(model):
+    """DDP's own sums of over two ranks depend on its buckets, which it reorders after one step."""
+    return DistributedDataParallel(model, bucket_cap_mb=0.01, find_unused_parameters=True)
+
+
 def sharded(model):
     mesh = init_device_mesh(model[0].weight.device.type, (dist.get_world_size(),))
     return fully_shard(model, mesh=mesh)
@@ -41,7 +46,7 @@ def compressing(wrap, compressor, model, **options):
 
 
 def preconditioning(model, **options):
-    model, optimizer = optimizing(replicated, SGD, model)
+    model, optimizer = optimizing(in_fixed_buckets, SGD, model)
     intervals = {"factor_update_steps": 1, "inv_update_steps": 2, "damping": 0.1}
     return model, optimizer, KFACPreconditioner(model, optimizer=optimizer, **intervals, **options)
 
@@ -67,7 +72,7 @@ JOBS = {
         f"FSDP2, {name}": partial(optimizing, sharded, OPTIMIZERS[name])
         for name in ("MicroAdam", "AdamW8bit", "GaLoreAdamW", "DenseMFAC", "SparseMFAC")
     },
-    "DDP, GaLoreAdamW": partial(optimizing, replicated, OPTIMIZERS["GaLoreAdamW"]),
+    "DDP, GaLoreAdamW": partial(optimizing, in_fixed_buckets, OPTIMIZERS["GaLoreAdamW"]),
     "DDP, K-FAC": preconditioning,
     "DDP, K-FAC, inverse": partial(preconditioning, compute_method="inverse", half_transfers=True),
     "DDP, K-FAC, overlapped": partial(preconditioning, reduce_factors="overlapped"),
