@@ -185,6 +185,18 @@ def test_a_sparse_gradient_is_refused_before_anything_moves(make):
     assert_same(model.state_dict(), make_model().state_dict())
 
 
+def test_a_resized_parameter_is_named_as_the_cause(make):
+    weight = torch.nn.Parameter(torch.ones(70, 80))
+    optimizer = make([weight])
+    random_gradients([weight], 0)
+    optimizer.step()
+    weight.data = torch.ones(90, 80)
+    random_gradients([weight], 1)
+    with pytest.raises(ValueError, match="was resized"):
+        optimizer.step()
+    assert weight.eq(1).all()
+
+
 def test_memory_usage_counts_every_tensor(make, real_device):
     model = make_model(device=real_device)
     optimizer = make(model.parameters())

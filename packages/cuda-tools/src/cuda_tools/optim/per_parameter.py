@@ -99,8 +99,21 @@ class KernelOptimizer[Settings](CheckedOptimizer[Settings]):
             for device, work in self._collect(self.read_settings(group), numbered).items():
                 by_device[device].append(work)
         for device, works in by_device.items():
-            apply(works, self.non_finite.counter(device))
+            try:
+                apply(works, self.non_finite.counter(device))
+            except (ValueError, RuntimeError):
+                self._require_same_shapes(works)
+                raise
         self.non_finite.poll()
+
+    def _require_same_shapes(self, works: list[Work[Settings]]) -> None:
+        """A kernel can only say that some state has the wrong length."""
+        for parameter in (parameter for work in works for parameter in work.parameters):
+            if self.state[parameter]["layout"] != sharding.layout(parameter):
+                raise ValueError(
+                    f"a parameter was resized to {list(parameter.shape)} after its first step; "
+                    "delete its entry in optimizer.state, or make a new optimizer"
+                )
 
     def _collect(
         self, settings: Settings, numbered: Iterable[tuple[int, torch.Tensor]]
