@@ -60,6 +60,14 @@ def test_many_images_groups_long_kernels_and_float64(device):
     check(device, torch.randn(2, 3, 5, 5).double(), same, dtype=torch.float64)
 
 
+@pytest.mark.parametrize("shape", [(2, 6, 30, 9), (1, 6, 1, 200)])
+def test_a_large_image_is_taken_in_pieces(real_device, shape, monkeypatch):
+    module, patches = sys.modules["cuda_tools.patch_gram"], ct.Patches((1, 3), after=(0, 2))
+    monkeypatch.setattr(module, "_CHUNK_ELEMENTS", 500)
+    check(real_device, images := torch.randn(shape), patches, groups=3)
+    assert max(chunk.numel() for chunk in module._chunks(images, patches)) < 1000
+
+
 @pytest.mark.parametrize(
     ("dtype", "size", "scale"),
     [

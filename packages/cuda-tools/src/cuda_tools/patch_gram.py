@@ -50,7 +50,10 @@ def _check_geometry(patches: Patches, *lengths: int) -> None:
 
 def _chunks(images: torch.Tensor, patches: Patches) -> Iterator[torch.Tensor]:
     per_image = math.prod(images.shape[1:]) * math.prod(patches.kernel)
-    return map(patches.of, images.split(-(-_CHUNK_ELEMENTS // per_image)))
+    for chunk in map(patches.of, images.split(-(-_CHUNK_ELEMENTS // per_image))):
+        side = 1 if chunk.shape[1] > chunk.shape[2] else 2
+        pieces = min(chunk.numel() // _CHUNK_ELEMENTS, chunk.shape[side])
+        yield from chunk.tensor_split(pieces, side) if pieces > 1 else [chunk]
 
 
 def _power_of_two_near(scale: float | torch.Tensor) -> float | torch.Tensor:
