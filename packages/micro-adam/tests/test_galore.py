@@ -241,3 +241,9 @@ def test_groups_leave_embeddings_heads_and_vectors_alone():
 def test_an_unnamed_head_is_the_last_layer():
     model = nn.Sequential(nn.Linear(8, 8, bias=False), nn.Linear(8, 4, bias=False), nn.Softmax(1))
     assert group_names(model)[1] == [["0.weight"], ["1.weight"]]
+
+
+def test_a_whole_network_is_no_head():
+    network = nn.Sequential(nn.Linear(8, 8, bias=False), nn.Linear(8, 4, bias=False))
+    model = nn.ModuleDict({"classifier": network})
+    assert group_names(model)[1] == [["classifier.0.weight"], ["classifier.1.weight"]]

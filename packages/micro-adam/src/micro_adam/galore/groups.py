@@ -6,17 +6,28 @@ from typing import Any
 
 from torch import nn
 
-_HEAD_NAME = re.compile(r"(^|[._])(head|heads|classifier|score|qa_outputs)($|\.)")
+_HEAD_NAME = re.compile(r"(^|[._])(head|heads|classifier|score|qa_outputs)$")
+
+
+def _size(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _last_layer(model: nn.Module) -> list[nn.Module]:
+    layers = [m for m in model.modules() if any(p.ndim > 1 for p in m.parameters(recurse=False))]
+    return layers[-1:]
 
 
 def _heads(model: nn.Module) -> list[nn.Module]:
     """Return the output layers: those so named, or else the last layer that has a matrix."""
-    heads = [module for name, module in model.named_modules() if _HEAD_NAME.search(name)]
-    for module in model.modules():
+    heads = []
+    for name, module in model.named_modules():
+        if _HEAD_NAME.search(name):
+            # A wrapper may give that name to the whole network.
+            heads += _last_layer(module) if _size(module) > 0.99 * _size(model) else [module]
         if callable(getter := getattr(module, "get_output_embeddings", None)) and getter():
             heads.append(getter())
-    layers = [m for m in model.modules() if any(p.ndim > 1 for p in m.parameters(recurse=False))]
-    return heads or layers[-1:]
+    return heads or _last_layer(model)
 
 
 def galore_groups(
