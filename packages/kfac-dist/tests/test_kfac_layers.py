@@ -187,3 +187,32 @@ def test_what_is_left_alone_keeps_its_gradient_and_is_listed():
         "normed.bias": "computed from other",
     }.items():
         assert reason in reasons[name]
+
+
+def test_a_sparse_input_counts_as_its_dense_form():
+    x, gradients = torch.randn(6, 8).relu(), []
+    for given in x, x.to_sparse():
+        torch.manual_seed(0)
+        kfac = KFACPreconditioner(model := nn.Linear(8, 4))
+        model(given).square().mean().backward()
+        kfac.step()
+        gradients.append(model.weight.grad)
+    assert distance(*gradients) < 1e-5
+
+
+def test_a_model_can_be_exported_while_it_is_observed():
+    kfac, x = KFACPreconditioner(model := nn.Linear(8, 4)), torch.randn(2, 8)
+    assert torch.export.export(model, (x,)).module()(x).equal(model(x))
+    kfac.remove()
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_replaced_or_resized_weight_is_an_error(in_place):
+    kfac = KFACPreconditioner(table := nn.Embedding(5, 3))
+    if in_place:
+        table.weight.data = torch.ones(6, 3)
+    else:
+        table.weight = nn.Parameter(torch.ones(5, 3))
+    with pytest.raises(RuntimeError, match="was replaced"):
+        table(torch.tensor([1]))
+    kfac.remove()

@@ -19,7 +19,7 @@ class Layer:
         self.name, self.sites = name, sites
         site = sites[0]
         self.weight: nn.Parameter = site.module.weight
-        self.bias = _trained_bias(site)
+        self.bias, self._weight_shape = _trained_bias(site), self.weight.shape
         self.is_convolution = isinstance(site, ConvolutionSite)
         self._shape = site.groups, *self._as_matrix(self.weight.to("meta")).shape[1:]
         dtype = options.factor_dtype or torch.promote_types(self.weight.dtype, torch.float32)
@@ -46,6 +46,9 @@ class Layer:
         """`nn.MultiheadAttention` never calls the module of its output projection."""
         idle = isinstance(self.sites[0].module, nn.modules.linear.NonDynamicallyQuantizableLinear)
         return self.weight.requires_grad and not idle
+
+    def has_weight(self, weight: torch.Tensor) -> bool:
+        return weight is self.weight and weight.shape == self._weight_shape
 
     def _as_matrix(self, tensor: torch.Tensor) -> torch.Tensor:
         site = self.sites[0]

@@ -106,12 +106,14 @@ class Observer:
             or not output.numel()
             or not self.is_wanted()
             or torch._C._are_functorch_transforms_active()
+            or torch.compiler.is_exporting()
+            or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
         ):
             return None
-        if layer and site.module.weight is not layer.weight:
+        if layer and not layer.has_weight(site.module.weight):
             raise RuntimeError(
-                f"the weight of {layer.name!r} was replaced, as by pruning, a parametrization or "
-                "assign=True; make a new KFACPreconditioner. FSDP2 is not supported"
+                f"the weight of {layer.name!r} was replaced, as by pruning, resizing, assign=True "
+                "or a parametrization; make a new KFACPreconditioner. FSDP2 is not supported"
             )
         recomputed, shape = self._tracker.is_bw, output.shape
         self._in_forward |= not recomputed

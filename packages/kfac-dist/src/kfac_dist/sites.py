@@ -31,7 +31,7 @@ class Site:
         return math.prod(output_shape[:-1]), 1
 
     def inputs(self, x: torch.Tensor) -> Rows:
-        return Rows(x.reshape(-1, x.shape[-1], 1, 1))
+        return Rows(x.to_dense().reshape(-1, x.shape[-1], 1, 1))
 
     def ignored(self, x: torch.Tensor) -> torch.Tensor | None:
         """Return a mask of the outputs whose gradient does not reach the weight."""
