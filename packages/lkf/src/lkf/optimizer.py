@@ -1,6 +1,7 @@
 """The filter as an optimizer."""
 
 import collections
+import copy
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -137,7 +138,7 @@ class LKFOptimizer(cuda_tools.CheckedOptimizer[Settings]):
         if grad_prefactor is None:
             grad_prefactor = settings.grad_prefactor
         divisor = checks.positive("grad_prefactor", grad_prefactor)
-        error = torch.as_tensor(error, dtype=torch.float64)
+        error = torch.as_tensor(error, dtype=torch.float64, device=getattr(error, "device", "cpu"))
         if error.numel() != 1:
             raise ValueError(f"error must be one number, not of shape {list(error.shape)}")
         work = self._current_workspace()
@@ -271,7 +272,8 @@ class LKFOptimizer(cuda_tools.CheckedOptimizer[Settings]):
                     f"rank {self.ranks.rank} holds only some blocks of the covariance; call "
                     "consolidate_state_dict() on every rank after the last step"
                 )
-            state = state | {"covariance": self._consolidated}
+            # The covariance is a copy, so later steps must not reach the rest either.
+            state = copy.deepcopy(state | {"covariance": None}) | {"covariance": self._consolidated}
         return {self.weights[0]: state} if state else {}
 
     def convert_foreign(self, saved: StateDict) -> StateDict:
@@ -318,6 +320,9 @@ class LKFOptimizer(cuda_tools.CheckedOptimizer[Settings]):
         return Workspace(self.weights)
 
     def _current_workspace(self) -> Workspace:
+        if not self.state.get(self.weights[0]):  # a fresh start may follow a change of shapes
+            vars(self).pop("_workspace", None)
+            vars(self).pop("_covariance", None)
         if self._workspace.h.device != self.weights[0].device:
             del self._workspace
         return self._workspace
