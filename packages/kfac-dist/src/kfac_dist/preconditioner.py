@@ -243,6 +243,7 @@ class KFACPreconditioner:
             }
         return saved | {"layers": self._consolidated or self._entries(self._layers)}
 
+    @torch.inference_mode(False)
     @torch.no_grad()
     def load_state_dict(self, state_dict: Mapping[str, Any], compute_inverses: bool = True) -> None:
         """Restore a copy of the state at any number of ranks, or raise CheckpointError.
