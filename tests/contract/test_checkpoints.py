@@ -70,7 +70,7 @@ def test_pytorchs_state_dict_helpers(make, flatten):
     ("damage", "message"),
     [
         (lambda saved: saved["param_groups"][0].update(format_version=99), "version 99.*upgrade"),
-        (lambda saved: saved["param_groups"][0].update(lr=-1), "lr must be"),
+        (lambda saved: saved["param_groups"][0].update(lr=float("nan")), "lr must be"),
         (
             lambda saved: saved["param_groups"][0]["params"].pop(),
             r"hold \[3\] parameters, not \[4\]",

@@ -67,6 +67,20 @@ def test_a_scheduler_sets_the_rate(make, lr):
     assert_same(scheduled.state_dict(), by_hand.state_dict())
 
 
+def test_a_schedule_that_ends_below_zero_loses_nothing(make):
+    model = make_model()
+    optimizer = make(model.parameters())
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(
+        optimizer, 1e-3, 5, anneal_strategy="linear", cycle_momentum=False
+    )
+    for step in range(5):
+        train(model, optimizer, [step])
+        scheduler.step()
+    assert optimizer.param_groups[0]["lr"] < 0
+    (resumed := make(model.parameters())).load_state_dict(optimizer.state_dict())
+    assert_same_snapshot(snapshot(resumed), snapshot(optimizer))
+
+
 def test_a_closure_runs_with_gradients_enabled(make):
     model, twin = make_model(), make_model()
 

@@ -123,7 +123,7 @@ class CompressedSGD(cuda_tools.KernelOptimizer[Settings]):
         return Settings(
             RuleSettings(
                 DESCENT,
-                checks.real("lr", group["lr"]),
+                checks.rate(group["lr"]),
                 stochastic_rounding=rounding,
                 seed=checks.seed(group["seed"]),
             ),
@@ -193,6 +193,8 @@ class CompressedSGD(cuda_tools.KernelOptimizer[Settings]):
     def _after_averaging(self, settings: Settings, part: Part) -> None:
         pass
 
+    @torch.inference_mode(False)  # the plan's scratch outlives the step
+    @torch.no_grad()
     def apply(self, work: list[Work[Settings]], non_finite: torch.Tensor) -> None:
         items: list[Item] = []
         settings: list[Settings] = []

@@ -42,6 +42,11 @@ def real(name: str, value: Any, least: float = 0, below: float = _TOO_LARGE) -> 
     return float(value)
 
 
+def rate(value: Any) -> float:
+    """As `real`, for a learning rate. PyTorch's linear schedules can end just below zero."""
+    return real("lr", value, -_TOO_LARGE)
+
+
 def positive(name: str, value: Any, most: float = _TOO_LARGE) -> float:
     """As `real`, for a number above zero and up to `most`."""
     value = _unwrapped(value)

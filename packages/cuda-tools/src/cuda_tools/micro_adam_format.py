@@ -47,7 +47,7 @@ class MicroAdamSettings(NamedTuple):
             "topk_block_size", options["topk_block_size"], 1, checks.MAX_BLOCK_SIZE
         )
         return cls(
-            checks.real("lr", options["lr"]),
+            checks.rate(options["lr"]),
             checks.integer("m", options["m"], 1, (1 << 30) // math.ceil(block * density)),
             checks.even_block_size("quant_block_size", options["quant_block_size"]),
             density,

@@ -55,7 +55,8 @@ class RuleOptimizer(ReturningOptimizer[RuleGroup]):
 
     @classmethod
     def read_settings(cls, group: Mapping[str, Any]) -> RuleGroup:
-        lr, weight_decay = (checks.real(name, group[name]) for name in ("lr", "weight_decay"))
+        lr = checks.rate(group["lr"])
+        weight_decay = checks.real("weight_decay", group["weight_decay"])
         if group["state_bits"] not in (8, 32):
             raise ValueError(f"state_bits must be 8 or 32, not {group['state_bits']!r}")
         step = RuleSettings(

@@ -65,7 +65,7 @@ class WindowOptimizer(cuda_tools.CheckedOptimizer[Settings]):
     sparse: ClassVar[bool]
 
     def read_settings(self, group: Mapping[str, Any]) -> Settings:
-        lr = checks.real("lr", group["lr"])
+        lr = checks.rate(group["lr"])
         descent = DescentSettings(
             lr,
             1 - lr * checks.real("weight_decay", group["weight_decay"]),

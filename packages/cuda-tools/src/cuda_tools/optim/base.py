@@ -37,6 +37,7 @@ class CheckedOptimizer[Settings](torch.optim.Optimizer, abc.ABC):
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         self.read_settings(defaults)
+        checks.real("lr", defaults.get("lr", 0))
         super().__init__(params, {**defaults, "format_version": self.format_version})
 
     @abc.abstractmethod
@@ -80,6 +81,7 @@ class CheckedOptimizer[Settings](torch.optim.Optimizer, abc.ABC):
         planned = self._planned_bytes
         super().add_param_group(param_group)
         group = self.param_groups.pop()
+        checks.real("lr", group.get("lr", 0))
         if len(set(group["params"])) != len(group["params"]):
             raise ValueError("a parameter is listed twice in a group; list each one once")
         for parameter in group["params"]:

@@ -101,7 +101,7 @@ class KernelOptimizer[Settings](CheckedOptimizer[Settings]):
         for device, works in by_device.items():
             try:
                 apply(works, self.non_finite.counter(device))
-            except (ValueError, RuntimeError):
+            except Exception:
                 self._require_same_shapes(works)
                 raise
         self.non_finite.poll()

@@ -20,7 +20,7 @@ def _last_layer(model: nn.Module) -> list[nn.Module]:
 
 def _heads(model: nn.Module) -> list[nn.Module]:
     """Return the output layers: those so named, or else the last layer that has a matrix."""
-    heads = []
+    heads: list[nn.Module] = []
     for name, module in model.named_modules():
         if _HEAD_NAME.search(name):
             # A wrapper may give that name to the whole network.
