@@ -257,6 +257,9 @@ def dpsgd_mixes_weights_of_any_layout():
         for weight, *terms in zip(weights, *everyones, strict=True):
             assert weight.equal(sum(map(torch.mul, terms, matrix[dist.get_rank()].tolist())))
             assert weight._version > 0
+    tied = torch.nn.Parameter(torch.full((5000,), float(dist.get_rank())))
+    around(cc.DPSGD, topology=pairs)([tied, torch.nn.Parameter(tied.detach())]).step()
+    assert tied.eq(pairs[dist.get_rank()] @ torch.arange(4.0)).all()
 
 
 def divergence_stops_at_the_neighbours():

@@ -87,6 +87,51 @@ def test_checkpoint_hooks_see_the_whole_state(method):
     assert calls == [optimizer, optimizer]
 
 
+def test_gossip_state_follows_its_weight_through_the_groups():
+    weights = [torch.nn.Parameter(torch.full((200,), float(n))) for n in range(3)]
+    optimizer = gossip_cases.METHODS["ecd"]([{"params": [weight]} for weight in weights])
+    optimizer.step()
+    del optimizer.param_groups[0]
+    optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.step()
+    assert [weight.unique().item() for weight in weights] == [0, 1, 2]
+    weights[2].data = torch.full((300,), 5.0)
+    optimizer.step()
+    assert [weight.unique().item() for weight in weights] == [0, 1, 5]
+
+
+def test_choco_rolls_back_after_diverging():
+    model = make_model()
+    train(model, optimizer := gossip_cases.METHODS["choco"](model.parameters()), [0])
+    weights, saved = through_a_file((model.state_dict(), optimizer.state_dict()))
+    model[0].bias.detach()[3] = math.inf
+    optimizer.step()
+    model.load_state_dict(weights)
+    optimizer.load_state_dict(saved)
+    assert_same(optimizer.state_dict()["gossip"]["state"], saved["gossip"]["state"])
+
+
+@pytest.mark.parametrize("method", gossip_cases.METHODS)
+def test_inference_mode_leaves_no_trace(method):
+    results = []
+    for inferring in False, True:
+        model = make_model()
+        train(model, optimizer := gossip_cases.METHODS[method](model.parameters()), [0])
+        with torch.inference_mode(inferring):
+            optimizer.load_state_dict(optimizer.state_dict())
+            optimizer.step()
+        train(model, optimizer, range(2))
+        results.append(model.state_dict())
+    assert_same(*results)
+
+
+def test_ecd_refuses_noise_that_outgrows_the_weights():
+    weight = torch.nn.Parameter(torch.ones(256, 256))
+    with pytest.raises(ValueError, match=r"more noise .* \[256, 256\]"):
+        gossip_cases.around(cc.ECD, compressor=cc.QSGD(8))([weight]).step()
+    assert weight.eq(1).all()
+
+
 def test_diverged_weights_are_an_error_before_they_spread():
     model = make_model()
     optimizer = gossip_cases.METHODS["dpsgd"](model.parameters())

@@ -24,6 +24,10 @@ class Member:
     compressor: Compressor
     state: State
 
+    @property
+    def lengths(self) -> dict[str, int]:
+        return {name: tensor.numel() for name, tensor in self.state.items()}
+
     @functools.cached_property
     def stepsize(self) -> float:
         """The compressor's default for consensus."""

@@ -2,13 +2,14 @@
 
 import abc
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from comm_compressors.bundle import Bundle, Member
-from comm_compressors.codes import WHOLE, Half, Sparsifier
+from comm_compressors.codes import QSGD, WHOLE, Half, Sparsifier
 from comm_compressors.compressor import Compressor
 from comm_compressors.gossip import Gossip, Plan
 from comm_compressors.link import Exchange
@@ -58,6 +59,11 @@ class DPSGD(Gossip):
     def _state_lengths(self, member: Member) -> dict[str, int]:
         return {}
 
+    def _plan_for(self, members: list[Member]) -> Plan:
+        storages = {member.weight.untyped_storage().data_ptr() for member in members}
+        self._may_overlap = len(storages) < len(members)
+        return super()._plan_for(members)
+
     def _step(self, plan: Plan, local_step: LocalStep) -> None:
         local_step()
         self._start(plan, self._mix)()
@@ -66,11 +72,14 @@ class DPSGD(Gossip):
         """Only joined weights are sent through the scratch."""
         non_finite = bundle.read(bundle.is_joined)
         senders = yield from self._share(bundle.batch, non_finite, verbatim=bundle.apart)
-        mix = self._mix_pair if len(senders) == 2 else self._mix_many
+        mix = self._mix_pair if len(senders) == 2 and not self._may_overlap else self._mix_many
         mix(bundle, senders)
 
     def _mix_pair(self, bundle: Bundle, senders: dict[int, Sender]) -> None:
-        """The weights are one of the two terms, and the other can be read from its message."""
+        """The weights are one of the two terms, and the other can be read from its message.
+
+        Weights that share their memory would be mixed twice.
+        """
         own = senders.pop(self._link.rank)
         (theirs,), parts = senders.values(), bundle.layout.parts
         places = [None if i in bundle.apart else part.values for i, part in enumerate(parts)]
@@ -243,6 +252,16 @@ class ECD(_Estimating):
         apart = isinstance(member.compressor, Sparsifier)
         names = [f"xhat {rank}" for rank in self._neighbours] if apart else ["s"]
         return dict.fromkeys(names, member.weight.numel())
+
+    def _begin(self, members: list[Member]) -> None:
+        for member in members:
+            noise = math.sqrt(member.weight.numel())
+            if isinstance(code := member.compressor, QSGD) and noise >= 2**code.bits:
+                raise ValueError(
+                    f"ECD compresses whole weights, and {code} would add more noise than they hold "
+                    f"to those of shape {list(member.weight.shape)}; use Half(), or Choco"
+                )
+        super()._begin(members)
 
     def _take_first(self, bundle: Bundle, senders: dict[int, Sender]) -> None:
         self._absorb(bundle, senders, 1)

@@ -1,10 +1,9 @@
-"""What all decentralized methods share: being an optimizer around another, and their neighbours."""
+"""What all decentralized methods share: their state, their plan, and their neighbours."""
 
 import abc
 import contextlib
 import copy
 import dataclasses
-import functools
 import operator
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -21,8 +20,8 @@ from comm_compressors.compressor import Compressor, Key
 from comm_compressors.link import OWN_CHECKPOINT, Exchange, Link
 from comm_compressors.parts import Residual, overflow_in
 from comm_compressors.topology import Topology, mixing_matrices
+from comm_compressors.wrapper import Wrapper
 from cuda_tools import (
-    NonFiniteReport,
     RuleSettings,
     Sender,
     State,
@@ -53,7 +52,7 @@ def _dtype_of(code: Compressor) -> torch.dtype:
     return torch.float32 if code is WHOLE else code.dtype if isinstance(code, Half) else torch.uint8
 
 
-class Gossip(torch.optim.Optimizer, abc.ABC):
+class Gossip(Wrapper, abc.ABC):
     """Wraps an optimizer, whose groups it shares. Each rank has its own model, without DDP.
 
     Args:
@@ -65,7 +64,6 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
 
     format_version = 1
     contractive: ClassVar[bool] = True
-    _step_supports_amp_scaling = True  # so that a rank whose scaler overflowed still takes part
     _plan: Plan | None = None
 
     def __init__(
@@ -79,11 +77,8 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
         seed: int = 0,
         process_group: "dist.ProcessGroup | None" = None,
     ) -> None:
-        if not isinstance(optimizer, torch.optim.Optimizer):
-            raise TypeError(
-                f"{type(self).__name__} wraps an optimizer, not a {type(optimizer).__name__}"
-            )
-        self.optimizer, self._link, self.steps = optimizer, Link(process_group), 0
+        super().__init__(optimizer)
+        self._link, self.steps = Link(process_group), 0
         self._compressor = checked_compressor(compressor).resolved(contractive=self.contractive)
         self._matrices = self._mixing(topology)
         self._min_size = checks.integer("min_size", min_size, 0, 1 << 62)
@@ -92,26 +87,13 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
             checks.seed(seed),
         )
         self._states: dict[int, State] = {}
+        self._numbered = self._parameters()
         self._in_flight: Callable[[], None] | None = None
-        self._agreed: dict[str, Any] | None = None
+        self._agreed: object = None
         members = self._members()
         device = one_device(type(self).__name__, (member.weight for member in members))
         needed = sum(spec.nbytes for member in members for spec in self._specs(member).values())
         checks.fits(type(self).__name__, needed, device, "use a sparser topology, or DPSGD")
-        # The groups are the wrapped optimizer's, so only the hooks are set up.
-        super().__setstate__({})
-
-    @property
-    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
-        return self.optimizer.param_groups
-
-    @property
-    def state(self) -> Any:  # type: ignore[override]
-        return self.optimizer.state
-
-    @property
-    def defaults(self) -> dict[str, Any]:  # type: ignore[override]
-        return self.optimizer.defaults
 
     @property
     def bytes_sent(self) -> int:
@@ -119,31 +101,17 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         self.finish()
-        dropped = "step", "_non_finite", "_plan"  # "step" is a scheduler's wrapper of this object
-        kept = {name: value for name, value in vars(self).items() if name not in dropped}
-        return kept | {"_states": self._separate_states()}
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        self.optimizer.add_param_group(param_group)
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        self.optimizer.zero_grad(set_to_none)
+        return super().__getstate__() | {"_plan": None, "_states": self._separate_states()}
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
         """Take the wrapped optimizer's step, and mix. After an overflow, a rank only mixes."""
         with torch.enable_grad():
             loss = closure() if closure else None
-        with torch.no_grad():
-            plan, usable = self._planned(), self._gradients_are_usable()
-            local_step: Callable[[], object] = self.optimizer.step
-            if closure:  # LBFGS evaluates it again
-                ready: list[Any] = [loss]
-                local_step = functools.partial(
-                    self.optimizer.step, lambda: ready.pop() if ready else closure()
-                )
+        with torch.inference_mode(False), torch.no_grad():  # the plan outlives the step
+            plan, local_step = self._planned(), self._local_step(closure, loss)
             with plan.batches.attached():
-                self._step(plan, local_step if usable else lambda: None)
+                self._step(plan, local_step)
         self.steps += 1
         self._non_finite.poll()
         return loss
@@ -190,6 +158,7 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
         self.finish()
         for hook in self._optimizer_state_dict_pre_hooks.values():
             hook(self)
+        self._renumber()
         own = {
             "format_version": self.format_version,
             "steps": self.steps,
@@ -199,9 +168,12 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
         saved = self.optimizer.state_dict() | {"gossip": own}
         return self._passed_through(self._optimizer_state_dict_post_hooks, saved)
 
+    @torch.inference_mode(False)
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Restore both, or raise and change nothing."""
-        self.finish()
+        with contextlib.suppress(FloatingPointError):  # which may be the reason for going back
+            self.finish()
+        self._renumber()
         hooks = self._optimizer_load_state_dict_pre_hooks
         state_dict = self._passed_through(hooks, copy.copy(state_dict))
         with checkpoint.explained(f"{type(self).__name__} cannot load the checkpoint"):
@@ -221,14 +193,6 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
         self.steps, self._states, self._agreed, self._plan = steps, states, None, None
         for hook in self._optimizer_load_state_dict_post_hooks.values():
             hook(self)
-
-    def _passed_through(
-        self, hooks: Mapping[int, Callable[..., Any]], saved: StateDict
-    ) -> StateDict:
-        for hook in hooks.values():
-            if (result := hook(self, saved)) is not None:
-                saved = result
-        return saved
 
     @abc.abstractmethod
     def _step(self, plan: Plan, local_step: Callable[[], object]) -> None: ...
@@ -291,6 +255,20 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
             name: TensorSpec(length, torch.float32, "gossip") for name, length in lengths.items()
         }
 
+    def _renumber(self) -> None:
+        """States follow their weights through the groups, or go to new ones in their places."""
+        old, new = self._numbered, self._parameters()
+        if [*map(id, old)] == [*map(id, new)]:
+            return
+        numbers = {weight: number for number, weight in enumerate(new)}
+        arrived = {numbers[weight] for weight in numbers.keys() - set(old)}
+        self._states = {
+            numbers.get(old[number], number): state
+            for number, state in self._states.items()
+            if old[number] in numbers or number in arrived
+        }
+        self._numbered = new
+
     def _members(self, even_if_frozen: Container[int] = ()) -> list[Member]:
         members = []
         listed = ((p, group) for group in self.param_groups for p in group["params"])
@@ -312,18 +290,19 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
         if self._plan and self._plan.basis == basis:
             return self._plan
         self.finish()
+        self._renumber()
         self._plan, self._states = None, self._separate_states()
         members = self._members()
         codes = {
             f"the message dtype of tensor {m.number}": _dtype_of(self._code(m)) for m in members
         }
-        if self._agreed != codes:
+        if self._agreed != (described := [codes, [member.weight.shape for member in members]]):
             self._link.require_agreement(
                 self._options(members) | codes | {"own rank": None, "steps": self.steps}
             )
-            self._agreed = codes
-        # A change of min_size can give a tensor another kind of state.
-        if fresh := [m for m in members if m.state.keys() != self._state_lengths(m).keys()]:
+            self._agreed = described
+        # A change of min_size can give a tensor another kind of state, and a resize other lengths.
+        if fresh := [m for m in members if m.lengths != self._state_lengths(m)]:
             self._enrol(fresh)
         self._states |= {member.number: member.state for member in members}
         self._plan = self._plan_for(members)._replace(basis=basis)
@@ -350,22 +329,6 @@ class Gossip(torch.optim.Optimizer, abc.ABC):
         for member in members:
             member.state = cuda_tools.allocate_tensors(self._specs(member), member.weight.device)
         self._begin(members)
-
-    @functools.cached_property
-    def _non_finite(self) -> NonFiniteReport:
-        return NonFiniteReport("steps only mixed, as a gradient held a NaN or an infinity")
-
-    def _gradients_are_usable(self) -> bool:
-        """One bad element would spread to all ranks, which is worth waiting for the device."""
-        weights = (p for group in self.param_groups for p in group["params"])
-        gradients = [gradient for p in weights if (gradient := p.grad) is not None]
-        if (found := getattr(self, "found_inf", None)) is not None:
-            if (scale := getattr(self, "grad_scale", None)) is not None:
-                torch._foreach_div_(gradients, scale.reshape(()))
-            return not found
-        overflowed = not checks.all_finite(*gradients)
-        self._non_finite.counter(torch.device("cpu")).add_(overflowed)
-        return not overflowed
 
     @property
     def _neighbours(self) -> dict[int, float]:
