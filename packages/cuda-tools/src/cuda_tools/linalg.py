@@ -13,6 +13,8 @@ from cuda_tools.triangles import pack_triangle, unpack_triangle
 
 # Below, a batch is quicker in LAPACK. Above, one thread would take many seconds.
 _SIZES = range(24, 5000)
+# On a GPU, older PyTorch takes Jacobi's method for these in float32, which can err by 2e-4.
+_SIZES_OF_JACOBI = range(33, 513) if torch.__version__ < "2.13" else range(0)
 
 
 def _require_square(matrices: torch.Tensor) -> None:
@@ -41,8 +43,9 @@ def eigh(matrices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """
     _require_square(matrices)
     if not _has_kernel(matrices):
-        values, vectors = torch.linalg.eigh(matrices.detach())
-        return values, vectors.contiguous()
+        widens = matrices.is_cuda and matrices.shape[-1] in _SIZES_OF_JACOBI
+        values, vectors = torch.linalg.eigh((matrices.double() if widens else matrices).detach())
+        return values.to(matrices.dtype), vectors.contiguous().to(matrices.dtype)
     values, vectors = matrices.new_empty(matrices.shape[:-1]), matrices.new_empty(matrices.shape)
     dispatch(matrices.device, _core.eigh, _by_lapack, matrices.contiguous(), values, vectors)
     return values, vectors
