@@ -1,5 +1,7 @@
 """A small potential, and what each rank runs in LKF's tests."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -84,7 +86,11 @@ def equals_one_process(block_size):
     else:
         with pytest.raises(RuntimeError, match="consolidate_state_dict"):
             shared.state_dict()
+    shared.consolidate_state_dict()
+    kept = shared.state_dict()["state"]
+    as_it_was = copy.deepcopy(kept)
     steps(shared, [0])
+    assert_same(kept, as_it_was)
     with pytest.raises(RuntimeError, match="consolidate_state_dict"):
         shared.state_dict()
 

@@ -65,6 +65,16 @@ def test_pruned_and_parametrized_layers_are_left_as_they_are():
     assert_same(model.state_dict(), before)
 
 
+def test_loading_under_inference_mode_leaves_ordinary_tensors():
+    kfac = KFACPreconditioner(layer := nn.Linear(4, 4), factor_update_steps=1)
+    for _ in range(2):
+        layer(torch.randn(8, 4)).square().mean().backward()
+        kfac.step()
+        with torch.inference_mode():
+            kfac.load_state_dict(kfac.state_dict())
+    assert kfac.steps == 2
+
+
 def test_a_frozen_bias_inference_inputs_and_functorch_do_no_harm():
     layer = nn.Linear(4, 4)
     kfac = KFACPreconditioner(layer)

@@ -29,7 +29,7 @@ EXPECTED = {
 @pytest.mark.parametrize("name", MODELS)
 def test_with_autocast_accumulation_and_checkpointing(name):
     model, scaler = MODELS[name]().train(), torch.amp.GradScaler("cpu")
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
     kfac = KFACPreconditioner(model, optimizer=optimizer, grad_scaler=scaler)
     batches, losses = torch.randint(20, (2, 4, 16)), []
