@@ -33,7 +33,10 @@ class Patches(NamedTuple):
     def of(self, images: torch.Tensor) -> torch.Tensor:
         """View the images as [image, row, column, channel, tap row, tap column]."""
         padded = torch.nn.functional.pad(images, self.padding) if any(self.padding) else images
-        (count, channels, *lengths), (per_image, per_channel, *steps) = padded.shape, padded.stride()
+        (count, channels, *lengths), (per_image, per_channel, *steps) = (
+            padded.shape,
+            padded.stride(),
+        )
         axes = list(zip(lengths, steps, *self[:3], strict=True))
         places = [(n - 1 - (taps - 1) * gap) // stride + 1 for n, _, taps, stride, gap in axes]
         per_place = [step * stride for _, step, _, stride, _ in axes]
