@@ -92,8 +92,6 @@ def dispatch[Result, **Arguments](
     if device.type == "cpu" and _cpu_backend != "reference":
         return kernel(options, *args, **kwargs)
     if device.type == "cuda" and _core.CUDA_VERSION:
-        if device.index == torch.cuda.current_device():
-            return kernel(options, *args, **kwargs)
         with torch.cuda.device(device):
             return kernel(options, *args, **kwargs)
     if others := {tensor.device for tensor in _tensors_in((args, kwargs))} - {device}:

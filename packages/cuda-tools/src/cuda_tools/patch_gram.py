@@ -32,18 +32,10 @@ class Patches(NamedTuple):
 
     def of(self, images: torch.Tensor) -> torch.Tensor:
         """View the images as [image, row, column, channel, tap row, tap column]."""
-        padded = torch.nn.functional.pad(images, self.padding) if any(self.padding) else images
-        (count, channels, *lengths), (per_image, per_channel, *steps) = (
-            padded.shape,
-            padded.stride(),
-        )
-        axes = list(zip(lengths, steps, *self[:3], strict=True))
-        places = [(n - 1 - (taps - 1) * gap) // stride + 1 for n, _, taps, stride, gap in axes]
-        per_place = [step * stride for _, step, _, stride, _ in axes]
-        per_tap = [step * gap for _, step, _, _, gap in axes]
-        return padded.as_strided(
-            (count, *places, channels, *self.kernel), (per_image, *per_place, per_channel, *per_tap)
-        )
+        patches = torch.nn.functional.pad(images, self.padding) if any(self.padding) else images
+        for dim, (taps, stride, dilation) in enumerate(zip(*self[:3], strict=True), 2):
+            patches = patches.unfold(dim, (taps - 1) * dilation + 1, stride)[..., ::dilation]
+        return patches.movedim(1, 3)
 
 
 def _check_geometry(patches: Patches, *lengths: int) -> None:
@@ -58,8 +50,7 @@ def _check_geometry(patches: Patches, *lengths: int) -> None:
 
 def _chunks(images: torch.Tensor, patches: Patches) -> Iterator[torch.Tensor]:
     per_image = math.prod(images.shape[1:]) * math.prod(patches.kernel)
-    most = -(-_CHUNK_ELEMENTS // per_image)
-    for chunk in map(patches.of, images.split(most) if len(images) > most else [images]):
+    for chunk in map(patches.of, images.split(-(-_CHUNK_ELEMENTS // per_image))):
         side = 1 if chunk.shape[1] > chunk.shape[2] else 2
         pieces = min(chunk.numel() // _CHUNK_ELEMENTS, chunk.shape[side])
         yield from chunk.tensor_split(pieces, side) if pieces > 1 else [chunk]

@@ -1,7 +1,6 @@
 """Keeping the decompositions: agreeing on a plan, gathering, decomposing and receiving."""
 
 import collections
-import functools
 import math
 import warnings
 
@@ -31,8 +30,6 @@ class Decomposer:
         """The damping at the last refresh."""
         self._arriving: dict[Factor, list[sharing.Arrival]] = {}
         self._dampings: dict[Factor, torch.Tensor] = {}
-        self._checked: set[Factor] = set()
-        """Those that this rank has just found finite. Looking again would wait for a GPU."""
         self._errors: dict[Factor, str] = {}
         self._failures: list[str] = []
 
@@ -45,9 +42,6 @@ class Decomposer:
         own = [job for job in teams if job.replicated or job.owner == network.rank]
         done = self._decompose_all(self._gather(own, uneven=bool(averages.uneven)))
         results = {job: done.get(job) or sharing.failure(job, options) for job in teams}
-        alone = network.team.ranks.size == 1
-        doubtful = {job.factor for job in teams if not alone or job not in done}
-        self._checked = {job.factor for job in teams} - doubtful
         self._arriving = collections.defaultdict(list)
         for job, arrival in sharing.share(results, network.team, options).items():
             self._arriving[job.factor].append(arrival)
@@ -72,7 +66,7 @@ class Decomposer:
 
     def _accept(self, layer: Layer, name: str, parts: list[Decomposition]) -> None:
         factor, whole = layer.factors[name], decomposition.joined(parts)
-        if factor in self._checked or cuda_tools.checks.all_finite(*whole.tensors):
+        if cuda_tools.checks.all_finite(*whole.tensors):
             self.held[factor] = whole
             return
         cause = f" ({self._errors.pop(factor)})" if factor in self._errors else ""
@@ -132,9 +126,8 @@ class Decomposer:
         if options.compute_method == "eigen":
             return {}
         if options.compute_method == "inverse":
-            full = functools.cache(torch.full)
             return {
-                f: full((f.form.groups, 1), damping, dtype=f.form.dtype, device=device)
+                f: f.on(device).new_full((f.form.groups, 1), damping)
                 for f, device in devices.items()
             }
         means = {f: f.form.mean_diagonal(f.on(device))[:, None] for f, device in devices.items()}
@@ -216,8 +209,5 @@ class Decomposer:
         if result is None:
             return {}
         whole = result.to(dtype)
-        unchecked = job.factor.form.diagonal or whole is not result
-        if unchecked and not cuda_tools.checks.all_finite(*whole.tensors):
-            return {}
         parts = decomposition.unstacked(whole, len(averages)) if others else [whole]
         return dict(zip(averages, parts, strict=True))
