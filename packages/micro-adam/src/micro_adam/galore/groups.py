@@ -21,10 +21,11 @@ def _last_layer(model: nn.Module) -> list[nn.Module]:
 def _heads(model: nn.Module) -> list[nn.Module]:
     """Return the output layers: those so named, or else the last layer that has a matrix."""
     heads: list[nn.Module] = []
+    nearly_all = 0.99 * _size(model)
     for name, module in model.named_modules():
         if _HEAD_NAME.search(name):
             # A wrapper may give that name to the whole network.
-            heads += _last_layer(module) if _size(module) > 0.99 * _size(model) else [module]
+            heads += _last_layer(module) if _size(module) > nearly_all else [module]
         if callable(getter := getattr(module, "get_output_embeddings", None)) and getter():
             heads.append(getter())
     return heads or _last_layer(model)
